@@ -5,6 +5,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from purescale.trees.private import is_transformed
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -15,6 +18,9 @@ def linear_map(x: Tensor, forward: Linear, adjoint: Linear) -> Tensor:
     `forward` and `adjoint` see plain tensors, perhaps strided, and must not write to them. Each `vmap` adds a
     last dimension, which they must carry through to their result.
     """
+    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    if not (is_recorded or is_transformed() or unpack_dual(x).tangent is not None):
+        return forward(x.detach()).detach()  # An autograd.Function costs more than a small collective.
     return cast(Tensor, _LinearMap.apply(x, forward, adjoint))  # type: ignore[no-untyped-call]
 
 

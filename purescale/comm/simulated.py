@@ -7,6 +7,7 @@ a transfer happens when its send and its receive are both at the head of their q
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import starmap
 from typing import TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.comm.engine import Engine, Event
 from purescale.comm.failure import describe_failure, launch_error, mismatch
-from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait, as_bytes
+from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Transfers, Wait, as_bytes
 from purescale.comm.private import shared_forward_ad_level
 from purescale.comm.turns import Turns
 
@@ -55,29 +56,39 @@ class _Pending:
     def __init__(self, call: Call, group: Group) -> None:
         self.call = call
         self.group = group
-        self.text = call.describe(group.ranks)
-        copies = {id(x): x.clone() for x in {id(x): x for _, x in call.sends}.values()}
-        self.unsent = [(group.ranks[peer], copies[id(x)]) for peer, x in call.sends]
-        self.unreceived = [(group.ranks[peer], x) for peer, x in call.recvs]
-        self.arrived: list[tuple[int, Tensor, Tensor]] = []  # source, target, value
-        self.watched = [(x, copies[id(x)]) for _, x in call.sends]
-        outputs = [x for _, x in call.recvs]
+        self.name, self.is_even = call.name, call.kind not in ("exchange", "all_to_all")
+        inputs = {id(x): x for _, x in call.sends}
         if call.own is not None:
-            self.arrived.append((group.ranks[group.rank], call.output, call.own.clone()))
-            if call.own.data_ptr() != call.output.data_ptr():
-                self.watched.append((call.own, call.own.clone()))
-            self.watched = [(x, before) for x, before in self.watched if x is not call.output]
-            outputs = [call.output]
-        for x in outputs:
-            as_bytes(x).fill_(1 if x.dtype == torch.bool else POISON)
-        self.watched += [(x, x.clone()) for x in outputs]
+            inputs[id(call.own)] = call.own
+        copies = {key: x.clone() for key, x in inputs.items()}
+        self.unsent = _by_peer(group, [(peer, copies[id(x)]) for peer, x in call.sends])
+        self.unreceived = _by_peer(group, call.recvs)
+        self.arrived: list[tuple[int, Tensor, Tensor]] = []  # source, target, value
+        if call.own is not None:
+            self.arrived.append((group.ranks[group.rank], call.output, copies[id(call.own)]))
+            if call.own.data_ptr() == call.output.data_ptr():
+                del inputs[id(call.own)]
+        self.watched = [(as_bytes(x), as_bytes(copies[key])) for key, x in inputs.items() if x.numel()]
+        for x in {id(x): x for _, x in call.recvs if x.numel()}.values():
+            poisoned = as_bytes(x).fill_(1 if x.dtype == torch.bool else POISON)
+            self.watched.append((poisoned, poisoned.clone()))
+        if call.input.is_cuda:  # The call may have begun on a side stream, and its copies are read on others.
+            torch.cuda.synchronize(call.input.device)
+
+    @property
+    def text(self) -> str:
+        return self.call.describe(self.group.ranks)
 
     @property
     def done(self) -> bool:
         return not self.unsent and not self.unreceived
 
+    def terms(self, transfer: Tensor) -> tuple[object, ...]:
+        """What a transfer's signature is made of, without the cost of the words."""
+        return self.name, self.call.input.numel() if self.is_even else transfer.numel(), transfer.dtype
+
     def untouched(self) -> bool:
-        return all(torch.equal(as_bytes(x), as_bytes(before)) for x, before in self.watched)
+        return all(starmap(torch.equal, self.watched))
 
     def deliver(self) -> None:
         if self.call.op:
@@ -86,6 +97,20 @@ class _Pending:
         else:
             for _, target, value in self.arrived:
                 target.copy_(value)
+
+
+def _by_peer(group: Group, transfers: Transfers) -> dict[int, deque[Tensor]]:
+    """A queue for each global rank that has any."""
+    queues: dict[int, deque[Tensor]] = {}
+    for peer, x in transfers:
+        queues.setdefault(group.ranks[peer], deque()).append(x)
+    return queues
+
+
+def _take(queues: dict[int, deque[Tensor]], peer: int) -> None:
+    queues[peer].popleft()
+    if not queues[peer]:
+        del queues[peer]
 
 
 class _Network:
@@ -107,7 +132,7 @@ class _Network:
         if not self.queues[rank]:
             return []
         mine = self.queues[rank][0]
-        peers = sorted({peer for peer, _ in mine.unsent + mine.unreceived if self.queues[peer]})
+        peers = sorted(peer for peer in mine.unsent.keys() | mine.unreceived.keys() if self.queues[peer])
         for peer in peers:
             theirs = self.queues[peer][0]
             if theirs.group.ranks == mine.group.ranks:
@@ -119,17 +144,13 @@ class _Network:
         return finished
 
     def _transfer(self, src: int, sender: _Pending, dst: int, receiver: _Pending) -> None:
-        while True:
-            send = next((i for i, (peer, _) in enumerate(sender.unsent) if peer == dst), None)
-            recv = next((i for i, (peer, _) in enumerate(receiver.unreceived) if peer == src), None)
-            if send is None or recv is None:
+        while dst in sender.unsent and src in receiver.unreceived:
+            value, target = sender.unsent[dst][0], receiver.unreceived[src][0]
+            if sender.terms(value) != receiver.terms(target):
+                self.fail(mismatch(src, sender.call.signature(value), dst, receiver.call.signature(target)))
                 return
-            value, target = sender.unsent[send][1], receiver.unreceived[recv][1]
-            sent, expected = sender.call.signature(value), receiver.call.signature(target)
-            if sent != expected:
-                self.fail(mismatch(src, sent, dst, expected))
-                return
-            del sender.unsent[send], receiver.unreceived[recv]
+            _take(sender.unsent, dst)
+            _take(receiver.unreceived, src)
             receiver.arrived.append((src, target, value))
 
     def fail(self, reason: str) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from queue import SimpleQueue
 
 import torch
 
@@ -15,8 +15,8 @@ class Turns:
     def __init__(self, device: torch.device, seeds: Sequence[int]) -> None:
         self._device = device
         self._seeds = seeds
-        self._go = [threading.Semaphore(0) for _ in seeds]
-        self._yielded = threading.Semaphore(0)
+        self._go = [SimpleQueue[None]() for _ in seeds]
+        self._yielded = SimpleQueue[None]()
         # For each rank that has not ended, whether it can go on.
         self._ready: dict[int, Callable[[], bool]] = dict.fromkeys(range(len(seeds)), lambda: True)
 
@@ -24,7 +24,7 @@ class Turns:
         """Run `body(rank)` for all ranks. When none can go on, `stuck(why)` must make them all ready."""
         # Generators are swapped on this thread, where no rank's torch.func transform or mode applies.
         callers = randomness.get_states(self._device)
-        states: dict[int, tuple[Any, ...]] = {}
+        states: dict[int, randomness.States] = {}
         threads = [
             threading.Thread(target=self._live, args=(body, rank), daemon=True) for rank in self._ready
         ]
@@ -36,18 +36,18 @@ class Turns:
                 for rank in runnable:
                     if rank in states:
                         randomness.set_states(states[rank], self._device)
-                        self._go[rank].release()
+                        self._go[rank].put(None)
                     else:
                         randomness.seed_generators(self._seeds[rank], self._device)
                         threads[rank].start()
-                    self._yielded.acquire()
-                    states[rank] = randomness.get_states(self._device)
+                    self._yielded.get()
+                    states[rank] = randomness.get_states(self._device, states.get(rank))
             for thread in threads:
                 thread.join()
         except BaseException:
             stuck("The simulation was interrupted.")
             for go in self._go:
-                go.release()
+                go.put(None)
             raise
         finally:
             randomness.set_states(callers, self._device)
@@ -56,8 +56,8 @@ class Turns:
         """Let the others run until `ready()`."""
         if not ready():
             self._ready[rank] = ready
-            self._yielded.release()
-            self._go[rank].acquire()
+            self._yielded.put(None)
+            self._go[rank].get()
             self._ready[rank] = lambda: True  # `ready` holds the call's tensors.
 
     def _live(self, body: Callable[[int], None], rank: int) -> None:
@@ -67,4 +67,4 @@ class Turns:
                 body(rank)
         finally:
             del self._ready[rank]
-            self._yielded.release()
+            self._yielded.put(None)

@@ -139,6 +139,18 @@ def test_each_rank_has_its_own_generators():
     assert random.getstate() == outer
 
 
+def test_numpy_draws_as_in_a_process_of_its_own():
+    def run(backend):
+        np.random.seed(backend.rank)
+        draws = []
+        for count in 1, 0, 1, 0, 0, 1, 1, 700:  # Normal values are made in pairs, and one is kept.
+            draws += np.random.randn(count).tolist()
+            backend.barrier()
+        return draws
+
+    assert simulate(run, ranks=3) == [np.random.RandomState(rank).randn(704).tolist() for rank in range(3)]
+
+
 def test_the_first_failure_is_raised_with_its_cause():
     def run(backend):
         if backend.rank == 2:
