@@ -2,14 +2,16 @@ PYTHON ?= python3
 # Development is pinned to one torch; the package itself takes 2.11 or newer.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Each launch of ranks starts a fresh Python, which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: faults installs demo test test-gpu kills reference lint bench bench-full bench-gate
+.PHONY: hunt faults installs demo test test-gpu kills reference lint bench bench-full bench-gate
 
 demo: .venv/runtime
 	$(BIN)/purescale train
 
 test: .venv/dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-gpu: .venv/dev
 	$(BIN)/python -m pytest -m gpu -rs
@@ -19,6 +21,9 @@ reference: .venv/dev
 
 kills: .venv/dev
 	$(BIN)/python -m tests.checkpoint.test_kills 50
+
+hunt: .venv/dev
+	$(BIN)/python -m pytest tests/test_everything.py --hypothesis-profile=thorough --hypothesis-show-statistics --timeout=0
 
 faults: .venv/dev
 	$(BIN)/python -m pytest tests/test_faults.py -m ""
@@ -54,6 +59,8 @@ bench-gate: .venv/dev
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
 	touch $@
 
-.venv/dev: .venv/runtime
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
-	touch $@
+# Python compiles what the tests import, which is a small part of torch and transformers.
+.venv/dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[dev]"
+	touch .venv/runtime $@

@@ -1,3 +1,5 @@
+import gc
+
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -9,3 +11,9 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks the millions of objects that torch and transformers import.
+    gc.collect()
+    gc.freeze()
