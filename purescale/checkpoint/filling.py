@@ -12,7 +12,7 @@ from purescale.checkpoint.manifest import Scalar, Stored
 from purescale.checkpoint.naming import NamedTree, is_within, names_in
 from purescale.comm import Backend
 from purescale.trees.outline import PyTree, join
-from purescale.trees.ownership import empty_like, is_exclusive, release
+from purescale.trees.ownership import empty_like, is_adoptable, release
 from purescale.trees.params import Params
 from purescale.trees.sharded import Sharded, bucket_leaves
 
@@ -36,9 +36,7 @@ class Filler:
             return self._like.rebuild(self._read(path, node, donate) for path, node in self._like.nodes)
         finally:
             donated: PyTree = [node for _, node in self._like.nodes] if donate else []
-            for leaf in optree.tree_leaves(donated):
-                if type(leaf) is Tensor and not leaf.is_meta:
-                    release(leaf)
+            release(*(x for x in optree.tree_leaves(donated) if type(x) is Tensor and not x.is_meta))
 
     def _match(self, path: str, like: Sharded | Params | Tensor | Scalar) -> None:
         if isinstance(like, Sharded):
@@ -98,8 +96,7 @@ class Filler:
     def _allocate(self, like: Tensor, donate: bool) -> Tensor:
         if like.is_meta:
             return torch.empty(like.shape, dtype=like.dtype, device=self._backend.device)
-        is_plain = like.is_contiguous() and not like.is_conj() and not like.is_neg()
-        return like.detach() if donate and is_plain and is_exclusive(like) else empty_like(like)
+        return like.detach() if donate and is_adoptable(like) else empty_like(like)
 
     def _find(self, names: Sequence[str]) -> tuple[str, Stored | Scalar]:
         """This rank's copy of the entry that has any of a tied weight's names."""

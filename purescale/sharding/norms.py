@@ -1,6 +1,7 @@
 """The norm of a tree, with each element counted once wherever it lies."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 import optree
@@ -14,6 +15,8 @@ from purescale.trees.outline import PyTree
 from purescale.trees.sharded import Sharded, bucket_leaves
 
 _ROW = 2**14
+_SMALL = 2**10
+"""Copying so few elements together costs less than a norm of their own."""
 vector_norm: Callable[..., Tensor] = torch.linalg.vector_norm
 
 
@@ -22,8 +25,13 @@ def global_norm(grads: PyTree, backend: Backend | None = None) -> Tensor:
 
     Every rank calls it on a sharded tree. A plain tree is whole already, so nothing is communicated for it.
     """
-    nodes = optree.tree_leaves(grads, is_leaf=lambda node: isinstance(node, Sharded))
-    norms = [_sharded_norm(node, backend) if isinstance(node, Sharded) else _norm(node) for node in nodes]
+    norms, small = [], defaultdict(list)
+    for node in optree.tree_leaves(grads, is_leaf=lambda node: isinstance(node, Sharded)):
+        if isinstance(node, Tensor) and node.numel() <= _SMALL:
+            small[node.device, node.dtype].append(node.flatten())
+        else:
+            norms.append(_sharded_norm(node, backend) if isinstance(node, Sharded) else _norm(node))
+    norms += [_norm(torch.cat(alike)) for alike in small.values()]
     return _combine(norms) if norms else torch.zeros(())
 
 

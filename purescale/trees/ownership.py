@@ -31,18 +31,25 @@ def is_exclusive(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and storage.resizable() and count_tensors_on(storage) == 1
 
 
+def is_adoptable(tensor: Tensor) -> bool:
+    """Whether it is exclusive, and its memory holds just its values, in order."""
+    return is_exclusive(tensor) and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def adopt(tensor: Tensor) -> Tensor:
     """A donated tensor's value in contiguous memory that the caller may write to. `release` it afterwards."""
-    if is_exclusive(tensor) and tensor.is_contiguous():
-        return tensor.detach()
-    return empty_like(tensor).copy_(tensor.detach())
+    return tensor.data if is_adoptable(tensor) else empty_like(tensor).copy_(tensor.detach())
 
 
-def release(tensor: Tensor) -> None:
-    """Consume a donated tensor, and let go of its memory. A module's own parameter is left as it is."""
-    if type(tensor) is Tensor:
-        tensor.data = tensor.new_empty(0)
-        tensor.__class__ = Consumed
+def release(*tensors: Tensor) -> None:
+    """Consume donated tensors, and let go of their memory. A module's own parameter is left as it is."""
+    empties: dict[tuple[torch.device, torch.layout], Tensor] = {}
+    for tensor in tensors:
+        if type(tensor) is Tensor:
+            if (kind := (tensor.device, tensor.layout)) not in empties:
+                empties[kind] = tensor.new_empty(0, dtype=torch.float32)
+            tensor.data = empties[kind]
+            tensor.__class__ = Consumed
 
 
 def view_of(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, size: int) -> Tensor:
