@@ -12,11 +12,10 @@ from typing import NamedTuple
 import torch
 
 from purescale.checkpoint import files
-from purescale.checkpoint.agreement import Damaged
 from purescale.checkpoint.folders import folder_of
 from purescale.checkpoint.manifest import SAFETENSORS_TYPES, Manifest, Stored
 from purescale.checkpoint.naming import is_within
-from purescale.checkpoint.restoring import choose_step, open_step, with_last_good
+from purescale.checkpoint.restoring import reading
 from purescale.comm.backend import local_backend
 
 INDEX = "model.safetensors.index.json"
@@ -66,21 +65,17 @@ def export(
     Raises:
         ValueError: For a damaged checkpoint, a part that is absent or differs by rank, or a file in the way.
     """
-    if dtype is not None and not (dtype in SAFETENSORS_TYPES and dtype.is_floating_point):
+    if dtype is not None and not (dtype in SAFETENSORS_TYPES and dtype.is_floating_point and dtype.is_signed):
         raise ValueError(f"dtype must be a floating type such as torch.bfloat16, not {dtype!r}")
     if max_file_bytes < 1:
         raise ValueError(f"max_file_bytes must be positive, not {max_file_bytes}")
-    backend = local_backend()
-    steps, step = choose_step(directory, backend, step)
-    try:
-        reader = open_step(steps, step)
+    with reading(directory, local_backend(), step) as (_, open_step):
+        reader = open_step()
         weights = _without(exclude, _weights(reader.manifest, parts, dtype))
         weights = weights if module is None else _fitted(weights, module)
         shards = _into_files(weights, max_file_bytes)
         texts = _index(shards) | _config(reader.manifest, config)
         return _write(reader, shards, texts, folder_of(out))
-    except Damaged as error:
-        raise with_last_good(error, steps, step, backend) from None
 
 
 def _weights(manifest: Manifest, parts: Sequence[str] | None, dtype: torch.dtype | None) -> list[_Weight]:
@@ -179,8 +174,8 @@ def _write(
     for weight in (weight for weights in shards.values() for weight in weights):
         if len(reader.manifest.by_name[weight.source].copies) > 1:
             raise ValueError(f"{weight.source!r} differs by rank, so no one value is the model's: exclude it")
-        if weight.dtype.is_complex:
-            raise ValueError(f"{weight.source!r} is complex, which is not exported: exclude it")
+        if weight.dtype not in SAFETENSORS_TYPES:
+            raise ValueError(f"{weight.source!r} is {weight.dtype}, which safetensors lacks: exclude it")
         if weight.name == "__metadata__":
             raise ValueError(f"safetensors reserves the name of {weight.source!r}: exclude it")
     # Of two models in one folder, from_pretrained might read the old one.

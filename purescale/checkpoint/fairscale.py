@@ -56,28 +56,31 @@ def read_fairscale_optimizer(
 
     Args:
         source: A file, or the dict itself: OSS's `state_dict()` after `consolidate_state_dict()`, or FSDP's
-            `gather_full_optim_state_dict()`.
+            `gather_full_optim_state_dict()`. It may lie under the key "optimizer".
         params: The model's parameters, plain or sharded. Only their names and shapes are read.
         units: For FSDP, a selector of the modules that had a wrapper of their own. FSDP numbers parameters
             wrapper by wrapper, and stores no names.
 
     Raises:
-        ValueError: If the dict is not a whole optimizer state, or `units` does not match its wrappers.
+        ValueError: If the dict is not a whole optimizer state, as that in AllenNLP's
+            `training_state_*_w<rank>.th` is not, or if `units` does not match its wrappers.
     """
     saved = source if isinstance(source, Mapping) else _load(Path(source).expanduser())
     where = "the dict" if saved is source else source
+    saved = saved["optimizer"] if isinstance(saved.get("optimizer"), Mapping) else saved
     if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
         raise ValueError(
             f"{where} is no optimizer's state dict: it holds {list(saved)[:5]}. If one of those is, pass it"
         )
+    outline = describe(params)
     if "param_id_map" not in saved:
+        _refuse_flat_slices(saved["state"], outline, where)
         return {"state": dict(saved["state"]), "param_groups": list(saved["param_groups"])}
     if saved.get("uncollected_local_ids"):
         raise ValueError(
             f"{where} has only rank 0's state for wrappers {saved['uncollected_local_ids']}, "
             "which were made with no_broadcast_optim_state: the other ranks' is not in it"
         )
-    outline = describe(params)
     order = _fsdp_order(outline, units, saved["param_id_map"])
     state = {}
     for number, slots in saved["state"].items():
@@ -155,6 +158,19 @@ def _whole(key: str, pieces: list[Tensor], size: int, is_expert: bool, rank: int
             "give the file of every rank, from one save"
         )
     return torch.cat(pieces)
+
+
+def _refuse_flat_slices(state: Mapping[int, Mapping[str, Any]], outline: Outline, where: object) -> None:
+    """Under FSDP, an optimizer's own state dict has one rank's slice of each wrapper's flat buffer."""
+    shapes = {
+        value.shape for slots in state.values() for value in slots.values() if isinstance(value, Tensor)
+    }
+    if all(len(shape) <= 1 for shape in shapes) and not shapes <= {(), *outline.shapes}:
+        raise ValueError(
+            f"{where} holds one rank's flat slices of FSDP's optimizer state, as AllenNLP's "
+            "training_state_*_w<rank>.th do, and those are not read. Save gather_full_optim_state_dict() "
+            "with FairScale, or take just the weights and start the optimizer afresh"
+        )
 
 
 def _fsdp_order(outline: Outline, units: "Selector | None", unit_of: Mapping[int, int | None]) -> list[str]:

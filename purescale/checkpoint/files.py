@@ -23,6 +23,8 @@ from purescale.checkpoint.manifest import SAFETENSORS_TYPES, Slice, Stored, chec
 
 BLOCK_BYTES = 1 << 19
 """A rank reads up to a block too much at each end of a slice, and each block adds 8 bytes to the manifest."""
+MAX_HEADER_BYTES = 100_000_000
+"""The safetensors library opens no file with a longer header."""
 
 if sys.byteorder != "little":
     raise ImportError("purescale's checkpoints need a little-endian machine")
@@ -52,12 +54,15 @@ def header_of(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> byte
     offset = 0
     for name, dtype, shape in tensors:
         end = offset + math.prod(shape) * dtype.itemsize
-        if dtype.is_complex:
-            dtype, shape = dtype.to_real(), (*shape, 2)
         header[name] = {"dtype": SAFETENSORS_TYPES[dtype], "shape": shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"the names of {len(header) - 1} tensors take {len(text)} bytes, and a safetensors file has room "
+            f"for {MAX_HEADER_BYTES}: stack small tensors, or write parts of the tree separately"
+        )
     return len(text).to_bytes(8, "little") + text
 
 

@@ -30,16 +30,17 @@ SAFETENSORS_TYPES = {
     torch.int32: "I32",
     torch.int64: "I64",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
     torch.float32: "F32",
     torch.float64: "F64",
+    torch.complex64: "C64",
 }
-DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in (*SAFETENSORS_TYPES, torch.complex64, torch.complex128)
-}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*SAFETENSORS_TYPES, torch.complex128)}
 
 Scalar: TypeAlias = bool | int | float | str | None
 
@@ -108,7 +109,13 @@ def encode(manifest: Manifest) -> bytes:
     head["crc32"] = _checksum_of(head | {"entries": entries})
     fields = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items())
     lines = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
-    return f'{{\n{fields} "entries": [\n{lines}\n ]\n}}\n'.encode()
+    text = f'{{\n{fields} "entries": [\n{lines}\n ]\n}}\n'.encode()
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise ValueError(
+            f"the manifest would take {len(text)} bytes, and may take at most {MAX_MANIFEST_BYTES}: "
+            "save long strings as tensors, or parts of the tree to folders of their own"
+        )
+    return text
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -130,7 +137,9 @@ def read_manifest(folder: Path) -> Manifest:
     if data.pop("crc32", None) != _checksum_of(data):
         raise Damaged(f"{path} is damaged or was edited: its checksum does not match")
     try:
-        files = {name: File(**file) for name, file in data["files"].items()}
+        files = {
+            name: File._make(file[field] for field in File._fields) for name, file in data["files"].items()
+        }
         entries = tuple(_decode_entry(entry) for entry in data["entries"])
         manifest = Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries)
         _check(manifest)
@@ -177,7 +186,8 @@ def _decode_copy(data: dict[str, Any]) -> Stored | Scalar:
     if "float" in data:
         return float(data["float"])
     if "value" not in data:
-        return Stored(DTYPES[data["dtype"]], tuple(data["shape"]), tuple(Slice(**s) for s in data["slices"]))
+        slices = (Slice._make(piece[field] for field in Slice._fields) for piece in data["slices"])
+        return Stored(DTYPES[data["dtype"]], tuple(data["shape"]), tuple(slices))
     if data["value"] is None or isinstance(data["value"], int | str):
         return data["value"]
     raise ValueError(f"{data['value']!r} is not an integer, a string, a boolean or null")

@@ -1,6 +1,9 @@
 """Finding steps, and reading one into the layout of a given tree."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,16 +60,11 @@ def restore(
             another number of ranks.
     """
     backend = checked_backend(backend)
-    steps, step = choose_step(directory, backend, step)
     # Results stay in these lists, so that they are not sent to the other ranks.
     fillers, restored = [], []
-    try:
-        on_every_rank(
-            backend, lambda: fillers.append(Filler(open_step(steps, step), NamedTree(like), backend, strict))
-        )
+    with reading(directory, backend, step) as (step, reader):
+        on_every_rank(backend, lambda: fillers.append(Filler(reader(), NamedTree(like), backend, strict)))
         on_every_rank(backend, lambda: restored.append(fillers.pop().fill(donate)))
-    except Damaged as error:
-        raise with_last_good(error, steps, step, backend) from None
     return restored.pop(), step
 
 
@@ -76,11 +74,8 @@ def contents(directory: str | os.PathLike[str], *, step: int | None = None) -> d
     Tied names give one tensor. A value that differs by rank gives a list with one item for each rank. The
     rest of the result serves as `like` for `restore`.
     """
-    steps, step = choose_step(directory, local_backend(), step)
-    try:
-        entries = open_step(steps, step).manifest.entries
-    except Damaged as error:
-        raise with_last_good(error, steps, step, local_backend()) from None
+    with reading(directory, local_backend(), step) as (_, reader):
+        entries = reader().manifest.entries
     listing: dict[str, Any] = {}
     for names, copies in entries:
         values = [
@@ -108,21 +103,33 @@ def choose_step(
     return {number: folder / path for number, path in found.items()}, chosen
 
 
-def open_step(steps: dict[int, Path], step: int) -> Reader:
+@contextmanager
+def reading(
+    directory: str | os.PathLike[str], backend: Backend, step: int | None
+) -> Iterator[tuple[int, Callable[[], Reader]]]:
+    """The step to read, and a function that opens it. Damage raises with the last good step."""
+    steps, step = choose_step(directory, backend, step)
+    try:
+        yield step, partial(_open_step, steps, step)
+    except Damaged as error:
+        raise ValueError(f"{error}. {_way_out(steps, step, backend)}") from None
+
+
+def _open_step(steps: dict[int, Path], step: int) -> Reader:
     reader = Reader(steps[step])
     if reader.manifest.step != step:
         raise Damaged(f"{steps[step]} holds step {reader.manifest.step}: give the folder its own name back")
     return reader
 
 
-def with_last_good(error: Damaged, steps: dict[int, Path], step: int, backend: Backend) -> ValueError:
-    """The error, with the newest earlier step that passes all its checksums."""
+def _way_out(steps: dict[int, Path], step: int, backend: Backend) -> str:
+    """Names the newest earlier step that passes all its checksums."""
+
+    def verify(earlier: int) -> None:
+        _open_step(steps, earlier).verify(backend.rank, backend.size)
+
     for earlier in sorted((number for number in steps if number < step), reverse=True):
-        try:
-            on_every_rank(backend, lambda: open_step(steps, earlier).verify(backend.rank, backend.size))  # noqa: B023
-        except (Damaged, OSError):
-            continue
-        return ValueError(
-            f"{error}. The last good step is {earlier}: ask for step={earlier}, or move {steps[step]} away"
-        )
-    return ValueError(f"{error}. There is no good step before {step}")
+        with suppress(Damaged, OSError):
+            on_every_rank(backend, partial(verify, earlier))
+            return f"The last good step is {earlier}: ask for step={earlier}, or move {steps[step]} away"
+    return f"There is no good step before {step}"

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from purescale.checkpoint import files, folders
 from purescale.checkpoint.manifest import Entry, File, Manifest, Scalar, Slice, Stored, checksum, encode
 from purescale.checkpoint.planning import Part
@@ -34,7 +36,7 @@ class Save:
         slices, described = [], {}
         if own:
             name = f"rank-{rank}-{self.staging.name[-8:]}.safetensors"
-            header = files.header_of((_key(part), part.values.dtype, [part.values.numel()]) for part in own)
+            header = files.header_of(map(_in_header, own))
             with files.durably(self.staging / "step" / name) as file:
                 file.write(header)
                 for part in own:
@@ -99,5 +101,8 @@ class Save:
         return Manifest(self.step, self.ranks, files.BLOCK_BYTES, described, tuple(entries))
 
 
-def _key(part: Part) -> str:
-    return f"{part.name}[{part.start}:{part.start + part.values.numel()}]"
+def _in_header(part: Part) -> tuple[str, torch.dtype, list[int]]:
+    """A slice is flat. A complex one is pairs of reals, since safetensors has no complex128."""
+    length, dtype = part.values.numel(), part.values.dtype
+    key = f"{part.name}[{part.start}:{part.start + length}]"
+    return (key, dtype.to_real(), [length, 2]) if dtype.is_complex else (key, dtype, [length])

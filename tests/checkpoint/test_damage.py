@@ -138,6 +138,16 @@ def test_a_manifest_that_contradicts_itself_is_refused(tmp_path, change, words):
         restore_weights(tmp_path)
 
 
+def test_fields_that_a_later_writer_adds_are_ignored(tmp_path):
+    def add(data):
+        for record in (data, data["entries"][0], first_slice(data), *data["files"].values()):
+            record["later"] = 1
+
+    save_weights(tmp_path, 1)
+    rewrite(tmp_path / "step-1/manifest.json", add)
+    assert_holds(tmp_path, 1)
+
+
 def test_a_manifest_past_the_limit_is_refused_unread(tmp_path):
     save_weights(tmp_path, 1)
     os.truncate(tmp_path / "step-1/manifest.json", manifest.MAX_MANIFEST_BYTES + 1)

@@ -108,6 +108,7 @@ def test_the_command_chooses_parts_rounds_and_copies_a_config(tmp_path):
         ({"parts": ["a"], "exclude": "("}, "not a regex"),
         ({"parts": ["a"], "exclude": "w"}, "no tensor to export"),
         ({"parts": ["a"], "dtype": torch.int8}, "floating type"),
+        ({"parts": ["a"], "dtype": torch.float8_e8m0fnu}, "floating type"),
         ({"parts": ["big"], "dtype": torch.float16}, r"'big\.w' has values beyond"),
         ({"parts": ["a"], "config": __file__}, "is not JSON"),
     ],

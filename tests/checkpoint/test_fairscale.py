@@ -53,6 +53,8 @@ def write_files(backend, folder, module):
         optimizer = torch.optim.Adam(wrapped.parameters(), lr=0.1)
         step(wrapped.parameters(), optimizer)
         save_shard(wrapped, name)
+        training = {"version": 1, "optimizer": optimizer.state_dict(), "epochs_completed": 1}
+        torch.save(training, folder / f"training_{name}_w{backend.rank}.th")
     # FairScale gathers every slot into one buffer, and counts on .cpu() to copy it, as it does from a GPU.
     with mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone):
         gathered = wrapped.gather_full_optim_state_dict(optimizer)
@@ -108,6 +110,18 @@ def test_training_goes_on_from_fairscales_files(folder, file, units):
         return dict(ps.unshard(params, backend))
 
     torch.testing.assert_close(simulate(run, 2)[0], dict(reference(2)[0].named_parameters()))
+
+
+@pytest.mark.parametrize("name", ["model_state", "unflattened"])
+def test_one_ranks_optimizer_state_is_refused_with_the_way_out(folder, name):
+    file, params = folder / f"training_{name}_w1.th", ps.functional(model())[1]
+    for source in (file, torch.load(file)["optimizer"]):
+        with pytest.raises(ValueError, match=r"one rank's flat slices.*gather_full_optim_state_dict"):
+            read_fairscale_optimizer(source, params)
+    whole = reference(1)[1].state_dict()
+    torch.testing.assert_close(
+        read_fairscale_optimizer({"optimizer": whole}, params)["state"], whole["state"]
+    )
 
 
 def test_no_ranks_expert_is_dropped_in_silence(folder):

@@ -85,7 +85,7 @@ def test_replicas_that_differ_are_refused(tmp_path, wait):
         ({"x": np.ones(2)}, TypeError, "'x' is a ndarray"),
         ({"x": torch.nn.Linear(1, 1)}, TypeError, "'x' is a Linear"),
         ({"x": torch.ones(2).to_sparse()}, TypeError, "'x' is a sparse"),
-        ({"x": torch.zeros(2, dtype=torch.float8_e4m3fnuz)}, TypeError, "'x' has type"),
+        ({"x": torch.empty(2, dtype=torch.float4_e2m1fn_x2)}, TypeError, "'x' has type"),
         ({"x": torch.ones(2, device="meta")}, ValueError, "'x' is a meta"),
         ({"x": {"y": 1}, "x.y": 2}, ValueError, "two leaves"),
         ({"x": 1, "y": 1}, ValueError, "differ at 'y'"),
