@@ -1,17 +1,18 @@
-"""Optimizers as pure functions, for plain and sharded trees alike."""
+"""Optimizers as pure functions, for plain and sharded trees alike.
 
-from purescale.optim.adaptive import nadam, rmsprop
-from purescale.optim.chaining import chain
+An `Optimizer` wraps a `Link`, and hides frozen and tied parameters from it. A link is a user's functions, a
+built-in `Rule`, a clipper, or a combination of other links. `step` applies it.
+"""
+
 from purescale.optim.clipping import clip_by_global_norm, clip_by_value
+from purescale.optim.combining import chain, partition
 from purescale.optim.flattening import flatten_state
-from purescale.optim.fused import adam, adamw, sgd
 from purescale.optim.layerwise import lamb, muon
 from purescale.optim.optimizer import Optimizer
-from purescale.optim.partitioning import partition
-from purescale.optim.prediction import predict_weights
 from purescale.optim.rates import cosine_decay, warmup
+from purescale.optim.rules import adam, adamw, nadam, rmsprop, sgd
 from purescale.optim.scaling import LossScale, all_finite
-from purescale.optim.stepping import step
+from purescale.optim.stepping import predict_weights, step
 from purescale.optim.tensorwise import per_tensor
 from purescale.optim.unflattening import unflatten_state
 

@@ -1,11 +1,10 @@
 """Clipping gradients by their global norm, and by value."""
 
 import math
-from abc import abstractmethod
 from dataclasses import dataclass
 
 from purescale.comm import Backend
-from purescale.optim.link import Clip, Link
+from purescale.optim.link import Clip, Link, Updated
 from purescale.optim.optimizer import Optimizer, optimizer_of
 from purescale.optim.rates import require
 from purescale.sharding import global_norm
@@ -33,18 +32,16 @@ def clip_by_value(limit: float) -> Optimizer:
 class Clipper(Link):
     stateless = True
 
-    @abstractmethod
     def defer(self, grads: PyTree, clip: Clip, backend: Backend | None) -> tuple[PyTree, Clip]:
         """Gradients and a pending clip that together give this link's result, given the like."""
+        raise NotImplementedError
 
     def init(self, params: PyTree) -> PyTree:
         return {}
 
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None
-    ) -> tuple[PyTree, PyTree]:
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
         grads, clip = self.defer(grads, Clip(), backend)
-        return clip.of_tree(grads), state
+        return clip.of(grads), state
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class ClipByNorm(Clipper):
     name = "clip_by_global_norm"
 
     def defer(self, grads: PyTree, clip: Clip, backend: Backend | None) -> tuple[PyTree, Clip]:
-        grads = clip.of_tree(grads)
+        grads = clip.of(grads)
         return grads, Clip(scale=(self.max_norm / (global_norm(grads, backend) + 1e-6)).clamp(max=1))
 
 

@@ -1,19 +1,18 @@
 """Running an elementwise rule: traced, on a fused kernel, or in pieces that stay in the cache."""
 
-from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import optree
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.optim import rates
-from purescale.optim.link import Clip, Pass
+from purescale.optim import private, rates
+from purescale.optim.link import Clip, Pass, Updated
 from purescale.optim.rates import Scalar, rate_at
 from purescale.optim.rule import Rule
 from purescale.optim.slots import COUNT
@@ -22,14 +21,16 @@ from purescale.trees.outline import PyTree
 
 Row: TypeAlias = Sequence[Tensor]
 """Tensors of one shape that are worked on together: a parameter, its gradient and its slots."""
-Column: TypeAlias = list[Tensor]
+Column: TypeAlias = Sequence[Tensor]
 """What one kernel is given of many rows: their parameters, their gradients or one of their slots."""
-Moments: TypeAlias = dict[str, Tensor]
 
 _CPU_PIECE = 1 << 17
-"""Elements for each thread: a row of them and its temporaries fit a core's cache."""
+"""Elements for each thread: a row of them and its temporaries stay in the cache."""
 _DEVICE_PIECE = 1 << 25
 """On an accelerator, pieces only bound the temporaries."""
+_FUSED_PIECE = 1 << 30
+"""Some versions of CUDA's kernel for SGD count elements in 32 bits."""
+_FUSED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Tick(NamedTuple):
@@ -43,44 +44,60 @@ class Tick(NamedTuple):
     """What a fused kernel divides the gradients by. It writes them back."""
 
     def to(self, device: torch.device) -> "Tick":
-        moved = (x.to(device) if isinstance(x, Tensor) else x for x in self)
-        return Tick(*moved)  # type: ignore[arg-type]
+        return self._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
+
+    def for_kernel(self) -> dict[str, Any]:
+        """The fused kernels read each tensor among these as a float32 on the parameters' device."""
+        return {
+            "lr": self.lr.float() if isinstance(self.lr, Tensor) else self.lr,
+            "grad_scale": self.grad_scale,
+            "found_inf": None if self.when is None else (~self.when).float(),
+        }
 
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(Rule):
-    """A rule that treats every element alike, so that any slice of a flat buffer will do."""
+    """A rule that treats every element alike, so that any slice of a flat buffer will do.
+
+    `move` defines it. `move_` does the same in place, and is used wherever it can be.
+    """
 
     maximize: bool
 
-    @abstractmethod
-    def move(self, param: Tensor, grad: Tensor, slots: Moments, tick: Tick) -> tuple[Tensor, Moments]:
-        """The update and the new slots, differentiably."""
+    fused = False
+    """Whether `move_` is just one kernel, which also maximizes, decays, and heeds `when` and `grad_scale`."""
 
-    @abstractmethod
-    def move_(self, params: Column, grads: Column, slots: dict[str, Column], tick: Tick) -> None:
-        """The same in place, on contiguous tensors of one device and type."""
+    @property
+    def decays(self) -> tuple[float, float]:
+        """The weight decay that joins the gradient, and that which acts on the weights directly."""
+        return self.weight_decay, 0.0
 
-    @abstractmethod
-    def heading(self, slots: Moments, count: Scalar) -> Tensor:
+    def move(self, grad: Tensor, slots: Row, done: Scalar) -> tuple[Tensor, Row]:
+        """The step for each unit of rate and the new slots, differentiably."""
+        raise NotImplementedError
+
+    def move_(self, params: Column, grads: Column, slots: Sequence[Column], tick: Tick) -> None:
+        """Update contiguous tensors of one device and type."""
+        raise NotImplementedError
+
+    def heading(self, slots: Row, count: Scalar) -> Tensor:
         """The direction of one tensor."""
+        return slots[self.slots.index("momentum_buffer")].clone()
 
-    def is_fused(self, like: Tensor, tick: Tick) -> bool:
-        """Whether `move_` is one fused kernel here, which heeds `when` and `grad_scale`."""
-        return False
+    def moves_in_place(self, like: Tensor, tick: Tick) -> bool:
+        """Whether `move_` serves such tensors."""
+        # The kernels' scalars on the device are float32, which would cost float64 its digits.
+        loses_digits = like.dtype == torch.float64 and any(isinstance(x, Tensor) for x in tick)
+        has_kernels = (like.is_cpu or like.is_cuda) and like.dtype in _FUSED_TYPES and not loses_digits
+        return has_kernels and (self.fused or (tick.when is None and like.itemsize >= 4))
 
-    def works_in_place(self, like: Tensor, tick: Tick) -> bool:
-        return tick.when is None and like.itemsize >= 4
-
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None
-    ) -> tuple[PyTree, PyTree]:
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
         count, slots = self.read(state, params)
         tick = Tick(count, rate_at(self.lr, count))
-        moved = [self._move_row(row, tick) for row in rows_of(params, grads, *slots.values())]
+        moved = [self._move_row(row, tick.to(row[0].device)) for row in _rows_of(params, grads, *slots)]
         treespec = optree.tree_structure(params)
-        updates, *trees = (treespec.unflatten(row[i] for row in moved) for i in range(1 + len(slots)))
-        return updates, {COUNT: state[COUNT] + 1} | dict(zip(slots, trees, strict=True))
+        updates, *slots = (treespec.unflatten(row[i] for row in moved) for i in range(1 + len(slots)))
+        return updates, {COUNT: state[COUNT] + 1} | dict(zip(self.slots, slots, strict=True))
 
     def prepare(self, grads: PyTree, state: PyTree, params: PyTree, step: Pass) -> PyTree:
         count, slots = self.read(state, params)
@@ -89,65 +106,68 @@ class Elementwise(Rule):
         clip = step.clip
         if clip.scale is not None and rates.on_host(clip.scale) and clip.scale == 1:
             clip = clip._replace(scale=None)
-        columns = leaves_of(params), [grad.contiguous() for grad in leaves_of(grads)], *slots.values()
-        for rows in _by_kind(rows_of(*columns)):
-            step.writes.append(
-                partial(self._run_, rows, tick.to(rows[0][0].device), clip, step.may_spoil_grads)
-            )
+        for rows in _by_kind(_rows_of(params, [grad.contiguous() for grad in leaves_of(grads)], *slots)):
+            here = tick.to(rows[0][0].device)
+            step.writes.append(partial(self._run_, rows, here, clip, step.may_spoil_grads))
         taken = 1 if step.when is None else step.when.to(state[COUNT].device)
         return {**state, COUNT: state[COUNT] + taken}
 
-    def direction(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
-        count, slots = self.read(state, params)
-        return optree.tree_map(lambda *row: self._heading_of_row(row, count), *slots.values())
+    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
+        return optree.tree_map(lambda *row: self._heading_of_row(row, count), *slots)
 
-    def leap_(
-        self, weights: PyTree, state: PyTree, params: PyTree, backend: Backend | None, by: float
-    ) -> None:
+    def leap_(self, out: PyTree, state: PyTree, params: PyTree, backend: Backend | None, by: float) -> None:
         count, slots = self.read(state, params)
         distance = by * rate_at(self.lr, count)
-        for out, *sources in rows_of(weights, params, *slots.values()):
-            for piece, param, *row in _pieces([out, *(source.contiguous() for source in sources)]):
-                torch.sub(param, self._heading_of_row(row, count) * distance, out=piece)
+        for row in _rows_of(out, params, *slots):
+            for weight, param, *piece in _pieces([x.contiguous() for x in row], _piece_size(row[0])):
+                torch.sub(param, self._heading_of_row(piece, count) * distance, out=weight)
 
     def _run_(self, rows: list[Row], tick: Tick, clip: Clip, may_spoil_grads: bool) -> None:
         like = rows[0][0]
-        # The kernels' scale is a float32, which would cost float64 its digits.
-        folds = clip.limit is None and may_spoil_grads and like.dtype != torch.float64
-        if self.is_fused(like, tick) and (folds or not clip.pending):
-            if clip.scale is not None:
-                tick = tick._replace(grad_scale=clip.scale.reciprocal().to(like.device, torch.float32))
-            self._move_batch_(rows, [row[1] for row in rows], tick)
-            return
-        in_place = self.works_in_place(like, tick)
-        for batch in _batches(rows):
-            grads = clip.of_leaves([row[1] for row in batch], in_place=may_spoil_grads)
+        in_place = self.moves_in_place(like, tick)
+        fused = in_place and self.fused
+        scale, limit = None if clip.scale is None else clip.scale.to(like.device), clip.limit
+        if fused and scale is not None and limit is None and may_spoil_grads and like.dtype != torch.float64:
+            tick, scale = tick._replace(grad_scale=scale.reciprocal().float()), None
+        size = _FUSED_PIECE if fused and scale is None and limit is None else _piece_size(like)
+        for params, grads, *slots in _batches(rows, size):
+            if scale is not None and may_spoil_grads:
+                private.mul_(grads, scale)
+            elif scale is not None:
+                grads = private.mul(grads, scale)
+            if limit is not None:
+                grads = private.clamp_min(grads, -limit)
+                private.clamp_max_(grads, limit)
             if in_place:
-                self._move_batch_(batch, grads, tick)
+                self.move_(params, grads if fused else self._signed_and_decayed(grads, params), slots, tick)
             else:
-                for (param, _, *slots), grad in zip(batch, grads, strict=True):
-                    self._move_by_copy_([param, grad, *slots], tick)
+                for row in zip(params, grads, *slots, strict=True):
+                    self._move_by_copy_(row, tick)
 
-    def _move_batch_(self, rows: list[Row], grads: list[Tensor], tick: Tick) -> None:
-        slots = {slot: [row[2 + index] for row in rows] for index, slot in enumerate(self.slots)}
-        self.move_([row[0] for row in rows], grads, slots, tick)
+    def _signed_and_decayed(self, grads: Column, params: Column) -> Column:
+        grads = private.neg(grads) if self.maximize else grads
+        return private.add(grads, params, alpha=self.decays[0]) if self.decays[0] else grads
 
     def _move_by_copy_(self, row: Row, tick: Tick) -> None:
-        update, *slots = self._move_row([_widened(x) for x in row], tick)
-        for old, new in zip((row[0], *row[2:]), (row[0] + update, *slots), strict=True):
-            old.copy_(new if tick.when is None else torch.where(tick.when, new, old))
+        param, *rest = map(_widened, row)
+        update, *slots = self._move_row([param, *rest], tick)
+        for old, new in zip((row[0], *row[2:]), (param + update, *slots), strict=True):
+            old.copy_(new if tick.when is None else torch.where(tick.when, new.to(old.dtype), old))
 
     def _move_row(self, row: Row, tick: Tick) -> list[Tensor]:
-        param, grad, *values = map(_widened, row)
-        slots = dict(zip(self.slots, values, strict=True))
-        update, slots = self.move(param, -grad if self.maximize else grad, slots, tick.to(param.device))
-        return [_narrowed(x, row[0]) for x in (update, *(slots[slot] for slot in self.slots))]
+        """The update and the new slots."""
+        param, grad, *slots = map(_widened, row)
+        coupled, decoupled = self.decays
+        grad = -grad if self.maximize else grad
+        heading, new = self.move(grad + coupled * param if coupled else grad, slots, tick.done)
+        update = -tick.lr * (heading + decoupled * param if decoupled else heading)
+        return [_narrowed(x, row[0]) for x in (update, *new)]
 
     def _heading_of_row(self, row: Row, count: Scalar) -> Tensor:
-        return _narrowed(self.heading(dict(zip(self.slots, map(_widened, row), strict=True)), count), row[0])
+        return _narrowed(self.heading([_widened(x) for x in row], count), row[0])
 
 
-def rows_of(*trees: PyTree) -> Iterator[Row]:
+def _rows_of(*trees: PyTree) -> Iterator[Row]:
     return zip(*map(leaves_of, trees), strict=True)
 
 
@@ -162,35 +182,33 @@ def _narrowed(x: Tensor, like: Tensor) -> Tensor:
     return torch.view_as_complex(x.contiguous()) if like.is_complex() else x.to(like.dtype)
 
 
-def _by_kind(rows: Iterable[Row]) -> Iterable[list[Row]]:
-    """The rows that are not empty, grouped by device and type."""
+def _by_kind(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """The rows that are not empty, grouped by device and type, complex ones as pairs of reals."""
     kinds: dict[tuple[torch.device, torch.dtype], list[Row]] = defaultdict(list)
     for row in rows:
         if row[0].numel():
-            real = [_widened(x) for x in row] if row[0].is_complex() else row
-            kinds[real[0].device, real[0].dtype].append(real)
-    return kinds.values()
+            kinds[row[0].device, row[0].dtype].append(row)
+    for (_, dtype), alike in kinds.items():
+        yield [[_widened(x) for x in row] for row in alike] if dtype.is_complex else alike
 
 
 def _piece_size(like: Tensor) -> int:
     return _CPU_PIECE * torch.get_num_threads() if like.is_cpu else _DEVICE_PIECE
 
 
-def _pieces(row: Row) -> Iterable[Row]:
-    size = _piece_size(row[0])
+def _pieces(row: Row, size: int) -> Iterable[Row]:
     return [row] if row[0].numel() <= size else zip(*(x.view(-1).split(size) for x in row), strict=True)
 
 
-def _batches(rows: list[Row]) -> Iterator[list[Row]]:
-    """Large rows cut up and small ones put together, to about a piece each."""
-    size = _piece_size(rows[0][0])
+def _batches(rows: list[Row], size: int) -> Iterator[Iterator[Column]]:
+    """The columns of large rows cut up and small ones put together, up to `size` elements at a time."""
     batch: list[Row] = []
-    filled = 0
+    room = size
     for row in rows:
-        for piece in _pieces(row):
-            if filled + piece[0].numel() > size:
-                yield batch
-                batch, filled = [], 0
+        for piece in _pieces(row, size):
+            if (length := piece[0].numel()) > room:
+                yield zip(*batch, strict=True)
+                batch, room = [], size
             batch.append(piece)
-            filled += piece[0].numel()
-    yield batch
+            room -= length
+    yield zip(*batch, strict=True)

@@ -1,20 +1,23 @@
-"""From our state to torch.optim's state dict."""
+"""From our state to torch.optim's state dict, with its numbers, groups and keys."""
 
 import itertools
 from collections import OrderedDict, defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.optim.combining import Chain, Groups
+from purescale.optim.link import Link
 from purescale.optim.optimizer import Optimizer, plan_for
-from purescale.optim.rule import Rule, torch_scalar
-from purescale.optim.slots import COUNT
-from purescale.optim.torch_format import Field, Keys, param_groups
-from purescale.optim.views import by_path
+from purescale.optim.rule import Rule
+from purescale.optim.slots import COUNT, fields_of
+from purescale.optim.views import by_path, paths_of
 from purescale.sharding import unshard
-from purescale.trees.outline import PyTree
+from purescale.trees.outline import Outline, PyTree
 from purescale.trees.parts import describe
 from purescale.trees.sharded import Sharded
 
@@ -44,35 +47,90 @@ def flatten_state(
     if to_rank is not None and not 0 <= to_rank < size:
         raise ValueError(f"to_rank must be from 0 to {size - 1}, not {to_rank}")
     entries: dict[str, dict[str, Any]] = defaultdict(dict)
-    keys, count = Keys(), 0
+    taken: set[tuple[str, str]] = set()
+    count = 0
     for link, own, part in plan.link.members(state, plan.trainable(params)):
-        fields, _ = keys.fields(link, own, part)
+        fields, _ = keyed_fields(link, own, part, taken)
         if isinstance(link, Rule) and not (count := int(own[COUNT])):
             continue
         for field in fields:
             if not field.is_count:
                 for path, value in _whole_values(field, backend, to_rank, device).items():
                     entries[path][field.key] = value
-            elif isinstance(link, Rule) and link.torch_counts:
+            elif isinstance(link, Rule) and link.namesake_counts:
+                scalars = {field.key: count} | link.torch_scalars(count)
                 for path in field.paths:
-                    entries[path] |= {field.key: torch_scalar(count), **link.derived(count)}
+                    entries[path] |= {key: _torch_scalar(value) for key, value in scalars.items()}
     if to_rank not in (None, rank):
         return None
 
     outline, numbers = describe(params), itertools.count()
     numbered: dict[int, dict[str, Any]] = {}
     groups = []
-    for group in param_groups(plan.link, outline):
-        paths = {path: next(numbers) for path in group.paths if include_frozen or path not in outline.frozen}
+    for rule, members in param_groups(plan.link, outline):
+        paths = {path: next(numbers) for path in members if include_frozen or path not in outline.frozen}
         numbered |= {number: entries[path] for path, number in paths.items() if path in entries}
-        groups.append(group.hyperparameters(count) | {"params": list(paths.values())})
-    if not count or any(rule.torch_counts for rule in plan.link.innermost() if isinstance(rule, Rule)):
+        groups.append((rule.torch_options(count) if rule else {}) | {"params": list(paths.values())})
+    if not count or any(isinstance(link, Rule) and link.namesake_counts for link in plan.link.innermost()):
         return {"state": numbered, "param_groups": groups}
     # torch keeps no count for these. As an attribute it survives torch.save, and never goes stale in torch's
     # optimizer, which would carry an extra key along unchanged.
     state_dict = OrderedDict(state=numbered, param_groups=groups)
     vars(state_dict)["updates"] = count
     return state_dict
+
+
+class ParamGroup(NamedTuple):
+    rule: Rule | None
+    paths: list[str]
+    """In registration order, frozen ones too."""
+
+
+def param_groups(link: Link, outline: Outline, paths: frozenset[str] | None = None) -> Iterator[ParamGroup]:
+    if isinstance(link, Groups):
+        for group in link.groups:
+            yield from param_groups(group.link, outline, group.paths | group.frozen)
+    elif isinstance(link, Chain):
+        # The built-in optimizer in a chain stands for it; failing that, the last partition.
+        with_rule = [x for x in link.links if any(isinstance(inner, Rule) for inner in x.innermost())]
+        partitions = [x for x in link.links if isinstance(x, Groups)]
+        yield from param_groups((with_rule or partitions or link.links)[-1], outline, paths)
+    else:
+        members = [path for path in outline.paths if paths is None or path in paths]
+        yield ParamGroup(link if isinstance(link, Rule) else None, members)
+
+
+class Field(NamedTuple):
+    """A tree or a scalar in one link's state, with its key in torch's entry for each of `paths`."""
+
+    key: str
+    value: PyTree
+    is_tree: bool
+    paths: tuple[str, ...]
+    is_count: bool
+
+
+def keyed_fields(
+    link: Link, state: PyTree, params: PyTree, taken: set[tuple[str, str]]
+) -> tuple[list[Field], optree.PyTreeSpec]:
+    """A link's fields. Each (path, key) joins `taken`; one that is there gets the link's name as a prefix."""
+    if isinstance(link, Rule):
+        link.read(state, params)
+    named_nodes, treespec = fields_of(state, params)
+    fields = []
+    for name, value, is_tree in named_nodes:
+        key, paths = name or link.name, paths_of(value if is_tree else params)
+        if any((path, key) in taken for path in paths):
+            key = f"{link.name}.{key}"
+        taken.update((path, key) for path in paths)
+        fields.append(Field(key, value, is_tree, paths, isinstance(link, Rule) and name == COUNT))
+    return fields, treespec
+
+
+def _torch_scalar(value: float) -> Tensor:
+    """A scalar as torch.optim keeps it: on the CPU, and never in 16 bits, which cannot count far."""
+    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def _whole_values(

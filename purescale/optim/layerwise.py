@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.optim.fused import Adam
-from purescale.optim.link import Link
+from purescale.optim.link import Link, Updated, times
 from purescale.optim.optimizer import Optimizer, optimizer_of
 from purescale.optim.rates import Rate, Scalar, rate_at, require
-from purescale.optim.rule import Rule, check_betas
+from purescale.optim.rule import Rule
+from purescale.optim.rules import Adam
 from purescale.optim.slots import COUNT
 from purescale.optim.whole import Wholes, map_whole, scale_by_norms
 from purescale.trees.outline import Outline, PyTree
@@ -29,13 +29,15 @@ def muon(
     adjust_lr_fn: str | None = None,
     *,
     ns_dtype: torch.dtype = torch.bfloat16,
+    stacked: bool = False,
 ) -> Optimizer:
     """Momentum, orthogonalised by Newton-Schulz iterations in `ns_dtype`, as `torch.optim.Muon`.
 
-    It refuses all but real matrices: give the other parameters another optimizer with `partition`. On a
-    sharded tree the step needs the backend, and each matrix is iterated on one rank.
+    It refuses all but real matrices: give the other parameters another optimizer with `partition`. With
+    `stacked`, it also takes a tensor of three dimensions as a stack of matrices, such as experts are. On a
+    sharded tree the step needs the backend, and each tensor is iterated on one rank.
     """
-    options = (momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn, ns_dtype)
+    options = (momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn, ns_dtype, stacked)
     return optimizer_of(Muon(lr, weight_decay, *options))
 
 
@@ -58,15 +60,13 @@ class Muon(Rule):
     ns_steps: int
     adjust_lr_fn: str | None
     ns_dtype: torch.dtype
+    stacked: bool
 
-    name = "muon"
-    has_direction = True
-    torch_counts = False
+    name, slots = "muon", ("momentum_buffer",)
+    namesake, namesake_counts, namesake_lacks = torch.optim.Muon, False, ("ns_dtype", "stacked")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require("momentum", self.momentum)
-        require("eps", self.eps)
         require("ns_steps", self.ns_steps, below=100)
         if len(self.ns_coefficients) != 3:
             raise ValueError(f"ns_coefficients must be three numbers, not {self.ns_coefficients!r}")
@@ -75,45 +75,33 @@ class Muon(Rule):
                 f"adjust_lr_fn must be 'original' or 'match_rms_adamw', not {self.adjust_lr_fn!r}"
             )
 
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ("momentum_buffer",)
-
     def resolve(self, outline: Outline, paths: frozenset[str], *, staged: bool) -> Link:
         for path in sorted(paths - outline.frozen):
-            if len(outline.shape(path)) != 2 or outline.dtype(path).is_complex:
+            if not 2 <= len(outline.shape(path)) <= 2 + self.stacked or outline.dtype(path).is_complex:
                 raise ValueError(
-                    f"muon takes only real matrices, but {path!r} has the shape {outline.shape(path)}. "
-                    "Use partition({lambda path, p: p.ndim == 2: muon()}, default=adamw())"
+                    f"muon takes only real matrices, but {path!r} has the shape {outline.shape(path)}. Use "
+                    "partition({lambda path, p: p.ndim == 2: muon()}, default=adamw()), or stacked=True for "
+                    "a stack of matrices"
                 )
         return self
 
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None
-    ) -> tuple[PyTree, PyTree]:
-        count, slots = self.read(state, params)
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+        count, [buffers] = self.read(state, params)
         lr = rate_at(self.lr, count)
-        buffers = optree.tree_map(lambda b, g: b.lerp(g, 1 - self.momentum), slots["momentum_buffer"], grads)
-        ahead = (
-            optree.tree_map(lambda g, b: g.lerp(b, self.momentum), grads, buffers)
-            if self.nesterov
-            else buffers
-        )
-        headings = self._orthogonal(ahead, params, backend)
-        updates = optree.tree_map(
-            lambda h, p: _times(-lr, h.add(p, alpha=self.weight_decay)), headings, params
-        )
-        return updates, {COUNT: state[COUNT] + 1, "momentum_buffer": buffers}
+        ahead = buffers = optree.tree_map(lambda b, g: b.lerp(g, 1 - self.momentum), buffers, grads)
+        if self.nesterov:
+            ahead = optree.tree_map(lambda g, b: g.lerp(b, self.momentum), grads, buffers)
+        headings = self.headings(count, [ahead], params, backend)
+        updates = optree.tree_map(lambda h, p: -lr * h.add(p, alpha=self.weight_decay), headings, params)
+        return _typed_like(params, updates), {COUNT: state[COUNT] + 1, "momentum_buffer": buffers}
 
-    def direction(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
-        return self._orthogonal(self.read(state, params)[1]["momentum_buffer"], params, backend)
-
-    def _orthogonal(self, tree: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
+    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
         def iterate(_: str, wholes: Wholes) -> Wholes:
-            matrix = wholes["matrix"]
-            return {"matrix": self._newton_schulz(matrix).to(matrix.dtype) * self._gain(*matrix.shape)}
+            x = wholes["matrix"]
+            ortho = self._newton_schulz(x) if x.dim() == 2 else torch.stack([*map(self._newton_schulz, x)])
+            return {"matrix": ortho.to(x.dtype) * self._gain(*x.shape[-2:])}
 
-        return map_whole(iterate, {"matrix": tree}, {"matrix": tree}, params, backend)["matrix"]
+        return map_whole(iterate, {"matrix": slots[0]}, {"matrix": slots[0]}, params, backend)["matrix"]
 
     def _newton_schulz(self, matrix: Tensor) -> Tensor:
         """Push every singular value toward 1, by an odd quintic."""
@@ -137,33 +125,23 @@ class Lamb(Rule):
     betas: tuple[float, float]
     eps: float
 
-    name = "lamb"
-    has_direction = True
+    name, slots = "lamb", ("exp_avg", "exp_avg_sq")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_betas(self.betas)
-        require("eps", self.eps)
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq")
-
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None
-    ) -> tuple[PyTree, PyTree]:
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
         lr = rate_at(self.lr, self.read(state, params)[0])
         moves, state = self._adamw.update(grads, state, params, backend)
         moves = scale_by_norms(moves, params, _trust, backend)
-        return optree.tree_map(lambda move: _times(lr, move), moves), state
+        return _typed_like(params, times(lr, moves)), state
 
-    def direction(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
-        return scale_by_norms(self._adamw.direction(state, params, backend), params, _trust, backend)
+    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
+        return scale_by_norms(self._adamw.headings(count, slots, params, backend), params, _trust, backend)
 
     @property
     def _adamw(self) -> Adam:
         """At a rate of 1."""
-        return Adam(1.0, self.weight_decay, False, self.betas, self.eps, False, True)
+        return Adam(
+            1.0, self.weight_decay, False, self.betas, self.eps, decoupled_weight_decay=True, amsgrad=False
+        )
 
 
 def _trust(step_norm: Tensor, weight_norm: Tensor) -> Tensor:
@@ -171,5 +149,6 @@ def _trust(step_norm: Tensor, weight_norm: Tensor) -> Tensor:
     return torch.where(either_zero, 1, weight_norm / torch.where(either_zero, 1, step_norm))
 
 
-def _times(factor: Scalar, x: Tensor) -> Tensor:
-    return (factor * x).to(x.dtype)
+def _typed_like(params: PyTree, updates: PyTree) -> PyTree:
+    """A rate on the device is a float64, which widens the update of a scalar."""
+    return optree.tree_map(lambda param, update: update.to(param.dtype), params, updates)

@@ -1,8 +1,7 @@
 """What every optimizer is inside: a link, which sees only trainable parameters."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +15,8 @@ from purescale.optim.rates import Scalar, rate_at
 from purescale.optim.views import checked_like, leaves_of
 from purescale.trees.outline import Outline, PyTree
 
+Updated: TypeAlias = tuple[PyTree, PyTree]
+"""The updates, and the next state."""
 Visitor: TypeAlias = Callable[["Link", PyTree, PyTree], PyTree]
 """Takes a link, its state and its parameters, and returns its new state."""
 
@@ -26,22 +27,7 @@ class Clip(NamedTuple):
     scale: Tensor | None = None
     limit: float | None = None
 
-    @property
-    def pending(self) -> bool:
-        return self.scale is not None or self.limit is not None
-
-    def of_leaves(self, grads: list[Tensor], *, in_place: bool) -> list[Tensor]:
-        """Clip tensors of one device, outside autograd."""
-        if self.scale is not None and in_place:
-            private.mul_(grads, self.scale.to(grads[0].device))
-        elif self.scale is not None:
-            grads = list(private.mul(grads, self.scale.to(grads[0].device)))
-        if self.limit is not None:
-            grads = list(private.clamp_min(grads, -self.limit))
-            private.clamp_max_(grads, self.limit)
-        return grads
-
-    def of_tree(self, grads: PyTree) -> PyTree:
+    def of(self, grads: PyTree) -> PyTree:
         if (scale := self.scale) is not None:
             grads = optree.tree_map(lambda g: (g * scale.to(g.device)).to(g.dtype), grads)
         if (limit := self.limit) is not None:
@@ -49,20 +35,19 @@ class Clip(NamedTuple):
         return grads
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     """One in-place step. All that can fail comes first; the writes wait in `writes`."""
 
+    writes: list[Callable[[], object]]
     backend: Backend | None
     when: Tensor | None
     """Whether to move at all, if the host cannot know."""
     may_spoil_grads: bool
-    clip: Clip = field(default_factory=Clip)
-    writes: list[Callable[[], object]] = field(default_factory=list)
+    clip: Clip = Clip()
 
 
-class Link(ABC):
-    """One optimizer, or a combination of several."""
+class Link:
+    """One optimizer, or a combination of several. It needs only `init` and `update`."""
 
     name: str
     """Tells its slots from another link's of the same name."""
@@ -70,49 +55,43 @@ class Link(ABC):
     """Whether the state is known to be `{}`."""
     counts = False
     """Whether its slot `step` is the number of updates."""
-    has_direction = False
 
-    @abstractmethod
-    def init(self, params: PyTree) -> PyTree: ...
-
-    @abstractmethod
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None
-    ) -> tuple[PyTree, PyTree]: ...
-
-    def prepare(self, grads: PyTree, state: PyTree, params: PyTree, step: Pass) -> PyTree:
-        """Queue the writes that update `params` and `state`; return the state as it is after them."""
-        updates, new_state = self.update(step.clip.of_tree(grads), state, params, step.backend)
-        step.writes.append(partial(_add_, leaves_of(params), leaves_of(updates), step.when))
-        return choose(step.when, new_state, state)
-
-    def direction(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
-        """The step for each unit of rate. Combinations have none of their own: ask their `members`."""
-        raise NotImplementedError
-
-    def rate(self, state: PyTree) -> Scalar:
-        raise NotImplementedError
-
-    def stride(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
-        """The direction times the rate."""
-        direction = self.direction(state, params, backend)
-        rate = self.rate(state)
-        return optree.tree_map(lambda leaf: rate * leaf, direction)
-
-    def leap_(
-        self, weights: PyTree, state: PyTree, params: PyTree, backend: Backend | None, by: float
-    ) -> None:
-        """Write into `weights` what `params` would be after `by` more moves."""
-        strides = leaves_of(self.stride(state, params, backend))
-        for out, param, stride in zip(leaves_of(weights), leaves_of(params), strides, strict=True):
-            torch.sub(param, stride, alpha=by, out=out)
+    @property
+    def has_direction(self) -> bool:
+        return False
 
     def resolve(self, outline: Outline, paths: frozenset[str], *, staged: bool) -> "Link":
-        """This link for `paths`, with its selectors matched against the whole model.
+        """This link for `paths`, with its selectors matched against the whole model. Only such a link runs.
 
         With `staged`, it will be run on one pipeline stage at a time.
         """
         return self
+
+    def init(self, params: PyTree) -> PyTree:
+        raise NotImplementedError
+
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+        raise NotImplementedError
+
+    def prepare(self, grads: PyTree, state: PyTree, params: PyTree, step: Pass) -> PyTree:
+        """Queue the writes that update `params` and `state`; return the state as it is after them."""
+        updates, new_state = self.update(step.clip.of(grads), state, params, step.backend)
+        step.writes.append(partial(_add_, leaves_of(params), leaves_of(updates), step.when))
+        return choose(step.when, new_state, state)
+
+    def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
+        """The step that the state gives now: for each unit of rate, or else at the next update's rate."""
+        raise NotImplementedError
+
+    def leap_(self, out: PyTree, state: PyTree, params: PyTree, backend: Backend | None, by: float) -> None:
+        """Write into `out` what `params` would be after `by` more moves."""
+        strides = self.direction(state, params, backend, at_rate=True)
+        for weight, param, stride in zip(*map(leaves_of, (out, params, strides)), strict=True):
+            torch.sub(param, stride, alpha=by, out=weight)
+
+    def innermost(self) -> list["Link"]:
+        """The links that are no combinations."""
+        return [self]
 
     def visit(self, state: PyTree, params: PyTree, visitor: Visitor) -> PyTree:
         """The state after `visitor` has replaced that of each innermost link."""
@@ -129,9 +108,6 @@ class Link(ABC):
         self.visit(state, params, note)
         return found
 
-    def innermost(self) -> Iterator["Link"]:
-        yield self
-
 
 @dataclass(frozen=True, eq=False)
 class Custom(Link):
@@ -140,36 +116,38 @@ class Custom(Link):
     init_fn: Callable[..., PyTree]
     update_fn: Callable[..., tuple[PyTree, PyTree]]
     direction_fn: Callable[..., PyTree] | None
-    rate_of: float | Callable[[PyTree], Scalar]
+    rate: float | Callable[[PyTree], Scalar]
     name: str
-    communicates: bool = True
+    staged: bool = False
+    """Stages update at different times, so a collective over all ranks would pair up the wrong updates."""
 
     @property
-    def has_direction(self) -> bool:  # type: ignore[override]
+    def has_direction(self) -> bool:
         return self.direction_fn is not None
+
+    def resolve(self, outline: Outline, paths: frozenset[str], *, staged: bool) -> Link:
+        return replace(self, staged=True) if staged else self
 
     def init(self, params: PyTree) -> PyTree:
         return self.init_fn(params)
 
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None
-    ) -> tuple[PyTree, PyTree]:
-        result = self.update_fn(grads, state, params, backend=backend if self.communicates else None)
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+        result = self.update_fn(grads, state, params, backend=None if self.staged else backend)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{self.name}'s update must return (updates, state), not {type(result).__name__}")
         return checked_like(result[0], params, f"{self.name}'s updates", any_dtype=True), result[1]
 
-    def direction(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
+    def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
         assert self.direction_fn is not None
-        direction = self.direction_fn(state, params, backend=backend if self.communicates else None)
-        return checked_like(direction, params, f"{self.name}'s direction", any_dtype=True)
+        direction = self.direction_fn(state, params, backend=None if self.staged else backend)
+        direction = checked_like(direction, params, f"{self.name}'s direction", any_dtype=True)
+        if not at_rate:
+            return direction
+        return times(rate_at(self.rate(state) if callable(self.rate) else self.rate, 0), direction)
 
-    def rate(self, state: PyTree) -> Scalar:
-        return rate_at(self.rate_of(state) if callable(self.rate_of) else self.rate_of, 0)
 
-    def resolve(self, outline: Outline, paths: frozenset[str], *, staged: bool) -> Link:
-        # Stages update at different times, so a collective over all ranks would pair up the wrong updates.
-        return replace(self, communicates=False) if staged else self
+def times(factor: Scalar, tree: PyTree) -> PyTree:
+    return optree.tree_map(lambda leaf: factor * leaf, tree)
 
 
 def choose(when: Tensor | None, new: PyTree, old: PyTree) -> PyTree:

@@ -4,17 +4,23 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import optree
-import torch
 from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.optim.link import Custom, Link
 from purescale.optim.rates import Scalar
-from purescale.optim.views import arranged_like, checked_like, named, part, union, with_parts
+from purescale.optim.views import (
+    apart_from,
+    arranged_like,
+    checked_like,
+    leaves_of,
+    part,
+    paths_of,
+    with_parts,
+)
 from purescale.sharding.axes import require_fit
 from purescale.trees.outline import Outline, PyTree, walk
 from purescale.trees.parts import describe
-from purescale.trees.private import is_transformed
 from purescale.trees.sharded import Sharded, bucket_leaves
 
 _PLANS_KEPT = 64
@@ -28,29 +34,29 @@ class Plan(NamedTuple):
     repeats: tuple[tuple[int, int], ...]
     """Each leaf of a plain tree that is an earlier leaf again, with that one."""
 
-    @property
-    def is_whole(self) -> bool:
-        return not self.outline.frozen and not self.repeats
-
     def trainable(self, tree: PyTree) -> PyTree:
         """What the link sees of a tree like the parameters."""
-        return tree if self.is_whole else part(tree, self.outline.trainable)
+        return part(tree, self.outline.trainable) if self.outline.frozen or self.repeats else tree
 
     def with_trainable(self, tree: PyTree, trainable: PyTree) -> PyTree:
-        return trainable if self.is_whole else self.retied(with_parts(tree, [trainable]))
-
-    def retied(self, tree: PyTree) -> PyTree:
-        if not self.repeats:
-            return tree
-        leaves, treespec = optree.tree_flatten(tree)
+        """The inverse: a tree with its ties, and with new tensor objects on the frozen values of `tree`."""
+        if not self.outline.frozen and not self.repeats:
+            return trainable
+        leaves, treespec = optree.tree_flatten(apart_from(tree, with_parts(tree, [trainable])))
         for repeat, first in self.repeats:
             leaves[repeat] = leaves[first]
         return treespec.unflatten(leaves)
 
+    def with_zeros(self, params: PyTree, trainable: PyTree) -> PyTree:
+        """A tree like `params` that is zero wherever they are frozen."""
+        if self.outline.frozen:
+            params = optree.tree_map(lambda param: param.new_zeros(()).expand(param.shape), params)
+        return self.with_trainable(params, trainable)
+
     def checked_grads(self, grads: PyTree, params: PyTree) -> PyTree:
         """The gradients of the trainable parameters, once it is known that they fit."""
         grads = arranged_like(grads, params, "the gradients")
-        leaves = optree.tree_leaves(grads)
+        leaves = leaves_of(grads)
         for repeat, first in self.repeats:
             if leaves[repeat] is not leaves[first]:
                 raise ValueError(
@@ -94,18 +100,16 @@ class Optimizer:
     def init(self, params: PyTree) -> PyTree:
         """The state before the first update, laid out like `params`. It never communicates."""
         plan = plan_for(self, params)
-        state = plan.link.init(plan.trainable(params))
-        return apart_from(params, state)
+        return apart_from(params, plan.link.init(plan.trainable(params)))
 
     def update(
         self, grads: PyTree, state: PyTree, params: PyTree, *, backend: Backend | None = None
     ) -> tuple[PyTree, PyTree]:
         """What to add to `params`, and the next state. `ps.step` does both, and faster."""
         plan = plan_for(self, params, backend)
-        trainable = plan.trainable(params)
-        result = plan.link.update(plan.checked_grads(grads, params), state, trainable, backend)
+        result = plan.link.update(plan.checked_grads(grads, params), state, plan.trainable(params), backend)
         updates, state = apart_from((grads, state, params), result)
-        return _zero_where_frozen(plan, params, updates), state
+        return plan.with_zeros(params, updates), state
 
     @property
     def direction(self) -> Callable[..., PyTree] | None:
@@ -114,10 +118,8 @@ class Optimizer:
 
     def _direction(self, state: PyTree, params: PyTree, *, backend: Backend | None = None) -> PyTree:
         plan = plan_for(self, params, backend)
-        trainable = plan.trainable(params)
-        members = plan.link.members(state, trainable)
-        parts = [named(link.direction(s, p, backend)) for link, s, p in members if link.has_direction]
-        return _zero_where_frozen(plan, params, apart_from((state, params), union(trainable, parts)))
+        direction = plan.link.direction(state, plan.trainable(params), backend, at_rate=False)
+        return plan.with_zeros(params, apart_from((state, params), direction))
 
     def __repr__(self) -> str:
         return f"Optimizer({self._link.name})"
@@ -140,39 +142,26 @@ def link_of(opt: Optimizer) -> Link:
 
 def plan_for(opt: Optimizer, params: PyTree, backend: Backend | None = None) -> Plan:
     """Match an optimizer against parameters, once for each structure."""
-    link = link_of(opt)
-    key = _key_of(params)
+    link, key = link_of(opt), _key_of(params)
     if backend is not None and not isinstance(backend, Backend):
         raise TypeError(f"backend must be a ps.Backend or None, not {type(backend).__name__}")
     if backend is not None and isinstance(params, Sharded):
         require_fit(params.layout, backend)
     if (plan := opt._plans.get(key)) is None:
-        if not isinstance(params, Sharded) and any(
-            isinstance(node, Sharded) for _, node in walk(params, stop_at=Sharded)
-        ):
-            raise TypeError(
-                "params holds a sharded tree inside it: shard them as one, or step each by itself"
-            )
-        outline = describe(params)
-        plan = Plan(
-            link.resolve(outline, frozenset(outline.paths), staged=False), outline, _repeats(params, outline)
-        )
         if len(opt._plans) >= _PLANS_KEPT:
             opt._plans.clear()
-        opt._plans[key] = plan
+        plan = opt._plans[key] = _plan(link, params)
     return plan
 
 
-def apart_from(given: PyTree, result: PyTree) -> PyTree:
-    """`result` without any tensor object of `given`, so that donating one tree leaves the other alone."""
-    taken = set(map(id, optree.tree_leaves(given)))
-
-    def renew(leaf: object) -> object:
-        if not isinstance(leaf, Tensor) or id(leaf) not in taken:
-            return leaf
-        return leaf.view_as(leaf) if leaf.requires_grad or is_transformed() else leaf.detach()
-
-    return optree.tree_map(renew, result)
+def _plan(link: Link, params: PyTree) -> Plan:
+    if any(isinstance(node, Sharded) and node is not params for _, node in walk(params, stop_at=Sharded)):
+        raise TypeError("params holds a sharded tree inside it: shard them as one, or step each by itself")
+    outline = describe(params)
+    places = {path: index for index, path in enumerate(paths_of(params))}
+    firsts = [] if isinstance(params, Sharded) else [places[path] for path in outline.leaf_paths]
+    repeats = tuple((index, first) for index, first in enumerate(firsts) if first != index)
+    return Plan(link.resolve(outline, frozenset(outline.paths), staged=False), outline, repeats)
 
 
 def _key_of(params: PyTree) -> Hashable:
@@ -185,20 +174,6 @@ def _key_of(params: PyTree) -> Hashable:
         (leaf.shape, leaf.dtype, firsts.setdefault(id(leaf), index)) if isinstance(leaf, Tensor) else None
         for index, leaf in enumerate(leaves)
     )
-
-
-def _repeats(params: PyTree, outline: Outline) -> tuple[tuple[int, int], ...]:
-    if isinstance(params, Sharded):
-        return ()
-    places = {path: index for index, path in enumerate(named(params))}  # type: ignore[arg-type]
-    return tuple((i, places[path]) for i, path in enumerate(outline.leaf_paths) if places[path] != i)
-
-
-def _zero_where_frozen(plan: Plan, params: PyTree, trainable: PyTree) -> PyTree:
-    if plan.is_whole:
-        return trainable
-    zeros = optree.tree_map(lambda p: torch.zeros((), dtype=p.dtype, device=p.device).expand(p.shape), params)
-    return plan.with_trainable(zeros, trainable)
 
 
 def _maker_of(update: Callable[..., object]) -> str:

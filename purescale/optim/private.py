@@ -16,7 +16,6 @@ fused_sgd_: Callable[..., None] = torch._fused_sgd_
 # One kernel launch for a list of tensors. They are in torch's API reference, despite the underscore.
 add: Callable[..., Any] = torch._foreach_add
 add_: Callable[..., None] = torch._foreach_add_
-addcdiv_: Callable[..., None] = torch._foreach_addcdiv_
 addcmul: Callable[..., Any] = torch._foreach_addcmul
 addcmul_: Callable[..., None] = torch._foreach_addcmul_
 clamp_max_: Callable[..., None] = torch._foreach_clamp_max_
@@ -25,4 +24,3 @@ lerp_: Callable[..., None] = torch._foreach_lerp_
 mul: Callable[..., Any] = torch._foreach_mul
 mul_: Callable[..., None] = torch._foreach_mul_
 neg: Callable[..., Any] = torch._foreach_neg
-sqrt: Callable[..., Any] = torch._foreach_sqrt

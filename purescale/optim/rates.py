@@ -34,17 +34,17 @@ def cosine_decay(lr: float, steps: int, *, final: float = 0.0) -> Callable[[Scal
 
 
 def _warmup(lr: Rate, steps: int, count: Scalar) -> Scalar:
-    share = _clamp((count + 1) / max(steps, 1), 0, 1)
-    return share * rate_at(lr, _clamp(count - steps, 0, math.inf))
+    share = clamp((count + 1) / max(steps, 1), 0, 1)
+    return share * rate_at(lr, clamp(count - steps, 0, math.inf))
 
 
 def _cosine_decay(lr: float, steps: int, final: float, count: Scalar) -> Scalar:
-    angle = math.pi * _clamp(count / steps, 0, 1)
+    angle = math.pi * clamp(count / steps, 0, 1)
     cosine = angle.cos() if isinstance(angle, Tensor) else math.cos(angle)
     return final + (lr - final) * (1 + cosine) / 2
 
 
-def _clamp(x: Scalar, low: float, high: float) -> Scalar:
+def clamp(x: Scalar, low: float, high: float) -> Scalar:
     return x.clamp(low, high) if isinstance(x, Tensor) else min(max(x, low), high)
 
 

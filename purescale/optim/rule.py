@@ -1,20 +1,20 @@
-"""What the built-in optimizers share: named slots, a count and a rate."""
+"""What the built-in optimizers share: options, named slots, a count and a rate."""
 
-from abc import abstractmethod
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 import optree
 import torch
 from torch import Tensor
 
-from purescale.optim.link import Link
+from purescale.comm import Backend
+from purescale.optim.link import Link, times
 from purescale.optim.rates import Rate, Scalar, check_rate, rate_at, read_count, require
 from purescale.optim.slots import COUNT
 from purescale.optim.views import checked_like, device_of
 from purescale.trees.outline import PyTree
-from purescale.trees.private import is_transformed
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,22 +25,41 @@ class Rule(Link):
     weight_decay: float
 
     counts = True
-    torch_counts: ClassVar[bool] = True
-    """Whether the namesake in torch.optim keeps a count."""
+    namesake: ClassVar[type[torch.optim.Optimizer] | None] = None
+    namesake_counts: ClassVar[bool] = True
+    namesake_lacks: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         check_rate(self.lr)
-        require("weight_decay", self.weight_decay)
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if option.type is float:
+                require(option.name, value)
+            elif option.type in (bool, int) and type(value) is not option.type:
+                raise TypeError(f"{option.name} must be of type {option.type.__name__}, not {value!r}")
+            elif option.name == "betas":
+                if not isinstance(value, tuple | list) or len(value) != 2:
+                    raise TypeError(f"betas must be two numbers, not {value!r}")
+                for index, beta in enumerate(value):
+                    require(f"betas[{index}]", beta, below=1)
 
     @property
-    @abstractmethod
-    def slots(self) -> tuple[str, ...]: ...
+    def slots(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @property
+    def has_direction(self) -> bool:
+        return "momentum_buffer" in self.slots or "exp_avg" in self.slots
+
+    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
+        """The direction of every parameter."""
+        raise NotImplementedError
 
     def init(self, params: PyTree) -> PyTree:
         count = torch.zeros((), dtype=torch.int64, device=device_of(params))
         return {COUNT: count} | {slot: optree.tree_map(_zeros, params) for slot in self.slots}
 
-    def read(self, state: PyTree, params: PyTree) -> tuple[Scalar, dict[str, PyTree]]:
+    def read(self, state: PyTree, params: PyTree) -> tuple[Scalar, list[PyTree]]:
         """The count and the slots of a state, once it is known that they fit."""
         if not isinstance(state, Mapping) or set(state) != {COUNT, *self.slots}:
             found = list(state)[:8] if isinstance(state, Mapping) else type(state).__name__
@@ -51,14 +70,23 @@ class Rule(Link):
         # A state that was cast to 16 bits as a whole would soon stop counting.
         if not isinstance(state[COUNT], Tensor) or state[COUNT].dim() or state[COUNT].itemsize < 4:
             raise ValueError(f"the slot {COUNT!r} must stay a scalar int64 tensor, but is {state[COUNT]!r}")
-        slots = {slot: checked_like(state[slot], params, f"the slot {slot!r}") for slot in self.slots}
+        slots = [checked_like(state[slot], params, f"the slot {slot!r}") for slot in self.slots]
         return read_count(state[COUNT]), slots
 
-    def rate(self, state: PyTree) -> Scalar:
-        return rate_at(self.lr, read_count(state[COUNT]))
+    def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
+        count, slots = self.read(state, params)
+        headings = self.headings(count, slots, params, backend)
+        return times(rate_at(self.lr, count), headings) if at_rate else headings
 
-    def derived(self, count: int) -> dict[str, Tensor]:
-        """What else torch.optim keeps for each parameter, which follows from the count."""
+    def torch_options(self, count: int) -> dict[str, Any]:
+        """The options as the namesake's parameter group lists them, with the rate of the next update."""
+        arguments = inspect.signature(self.namesake).parameters.values() if self.namesake else ()
+        defaults = {option.name: option.default for option in arguments if option.name != "params"}
+        ours = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in self.namesake_lacks}
+        return defaults | ours | {"lr": float(rate_at(self.lr, count))}
+
+    def torch_scalars(self, count: int) -> dict[str, float]:
+        """What else the namesake keeps for each parameter, which follows from the count."""
         return {}
 
 
@@ -67,40 +95,5 @@ def is_built_in(link: Link) -> bool:
     return all(isinstance(inner, Rule) or inner.stateless for inner in link.innermost())
 
 
-def torch_scalar(value: float) -> Tensor:
-    """A scalar as torch.optim keeps it: on the CPU, and never in 16 bits, which cannot count far."""
-    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-    return torch.tensor(value, dtype=dtype, device="cpu")
-
-
 def _zeros(param: Tensor) -> Tensor:
     return torch.zeros_like(param, memory_format=torch.contiguous_format)
-
-
-def root(x: Tensor) -> Tensor:
-    """The square root, with a derivative of 0 at 0 in place of infinity."""
-    if x.itemsize >= 4 and not (x.requires_grad or is_transformed()):
-        # On a CPU this is several times as fast, and the root of an exact 0 is slow too.
-        return x.clamp(min=torch.finfo(x.dtype).tiny).sqrt_()
-    is_zero = x == 0
-    return torch.where(is_zero, 0, torch.where(is_zero, 1, x).sqrt())
-
-
-def bias_correction(beta: float, count: Scalar) -> Scalar:
-    """What a moment is divided by after `count` updates. Before the first, the moment is 0 anyway."""
-    return 1 - beta ** (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
-
-
-def adam_direction(
-    mean: Tensor, square: Tensor, count: Scalar, betas: tuple[float, float], eps: float
-) -> Tensor:
-    """The bias-corrected m / (sqrt(v) + eps)."""
-    scale = root(square / bias_correction(betas[1], count)) + eps
-    return mean / bias_correction(betas[0], count) / scale
-
-
-def check_betas(betas: tuple[float, float]) -> None:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise TypeError(f"betas must be two numbers, not {betas!r}")
-    for index, beta in enumerate(betas):
-        require(f"betas[{index}]", beta, below=1)

@@ -1,7 +1,7 @@
 """The state of several optimizers as one flat mapping, so that no key depends on an optimizer's position."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import optree
 from torch import Tensor
@@ -52,6 +52,31 @@ class Slots(Mapping[str, PyTree]):
 register_node(Slots)
 
 
+class Share(NamedTuple):
+    """One link's entry in a recipe: its state is `form`, filled with the slots `keys`."""
+
+    form: optree.PyTreeSpec
+    keys: tuple[str, ...]
+    parts: frozenset[str] = frozenset()
+    """The slots of which it has only its own parameters' part."""
+
+    def slots_in(self, state: PyTree, name: str) -> dict[str, PyTree]:
+        """The slots of a state that the link `name` has returned."""
+        try:
+            return dict(zip(self.keys, self.form.flatten_up_to(state), strict=True))
+        except ValueError as error:
+            raise ValueError(f"{name}'s update must return a state like that of its init: {error}") from None
+
+
+def recipe_of(state: PyTree, kind: str, members: int | None = None) -> tuple[Any, ...]:
+    """The recipe that a combinator of this kind left in its state."""
+    fits = isinstance(state, Slots) and state.recipe[0] == kind
+    if not fits or members not in (None, len(state.recipe[1])):
+        raise ValueError(f"this state is not that of this {kind}: make it with the same optimizer's init")
+    recipe: tuple[Any, ...] = state.recipe[1]
+    return recipe
+
+
 def split(state: PyTree, params: PyTree) -> tuple[optree.PyTreeSpec, dict[str, PyTree]]:
     """One optimizer's state as named slots, and the form that rebuilds it from them, in order.
 
@@ -78,20 +103,3 @@ def fields_of(state: PyTree, params: PyTree) -> tuple[list[tuple[str, PyTree, bo
 
     nodes, treespec = optree.tree_flatten(state, is_leaf=is_tree)
     return list(zip(leaf_names(treespec), nodes, map(is_tree, nodes), strict=True)), treespec
-
-
-def values_in(form: optree.PyTreeSpec, state: PyTree, name: str) -> list[PyTree]:
-    """The slots of a state that must still have this form."""
-    try:
-        return list(form.flatten_up_to(state))
-    except ValueError as error:
-        raise ValueError(f"{name}'s update must return a state like that of its init: {error}") from None
-
-
-def recipe_of(state: PyTree, kind: str, members: int | None = None) -> tuple[Any, ...]:
-    """The recipe that a combinator of this kind left in its state."""
-    fits = isinstance(state, Slots) and state.recipe[0] == kind
-    if not fits or members not in (None, len(state.recipe[1])):
-        raise ValueError(f"this state is not that of this {kind}: make it with the same optimizer's init")
-    recipe: tuple[Any, ...] = state.recipe[1]
-    return recipe

@@ -1,34 +1,22 @@
 """For pipelines that update one stage at a time: the optimizer, and its state, stage by stage."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from purescale.optim.adaptive import NAdam
 from purescale.optim.clipping import ClipByNorm
-from purescale.optim.fused import Adam, Sgd
-from purescale.optim.link import Link
-from purescale.optim.optimizer import Optimizer, apart_from, link_of, optimizer_of, plan_for
+from purescale.optim.optimizer import Optimizer, link_of, optimizer_of, plan_for
+from purescale.optim.rules import AdamLike, Sgd
 from purescale.optim.slots import fields_of
-from purescale.optim.views import named, part, with_parts
+from purescale.optim.views import apart_from, part, with_parts
 from purescale.trees.outline import PyTree
 from purescale.trees.parts import describe
 
 
-class Family(NamedTuple):
-    """The kind of an optimizer's direction."""
-
-    kind: str
-    """"momentum" for sgd's buffer, "adam" for adam, adamw and nadam, else "other"."""
-    momentum: float = 0.0
-    dampening: float = 0.0
-
-
-def families(opt: Optimizer) -> frozenset[Family]:
-    """The families of the optimizer's groups. Empty if it has no direction."""
-    link = link_of(opt)
-    return frozenset(
-        _family(inner) for inner in link.innermost() if link.has_direction and inner.has_direction
-    )
+def families(opt: Optimizer) -> set[str]:
+    """The kinds of the optimizer's directions: "momentum" for sgd's, "adam" for Adam's kin, else "other"."""
+    directed = [link for link in link_of(opt).innermost() if link.has_direction and opt.direction]
+    return {
+        "momentum" if isinstance(x, Sgd) else "adam" if isinstance(x, AdamLike) else "other" for x in directed
+    }
 
 
 def couples_stages(opt: Optimizer) -> bool:
@@ -56,13 +44,7 @@ def join_states(opt: Optimizer, params: PyTree, state: PyTree, parts: Sequence[P
     fields, treespec = fields_of(state, plan_for(opt, params).trainable(params))
     columns = zip(*(treespec.flatten_up_to(own) for own in parts), strict=True)
     joined = [
-        with_parts(node, [named(own) for own in column]) if is_tree else column[0]
+        with_parts(node, column) if is_tree else column[0]
         for (_, node, is_tree), column in zip(fields, columns, strict=True)
     ]
     return apart_from(state, treespec.unflatten(joined))
-
-
-def _family(link: Link) -> Family:
-    if isinstance(link, Sgd):
-        return Family("momentum", link.momentum, link.dampening)
-    return Family("adam" if isinstance(link, Adam | NAdam) else "other")

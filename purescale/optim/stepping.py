@@ -1,6 +1,5 @@
-"""Applying an optimizer: in place on memory that the step owns, or traced for autograd."""
+"""Moving weights by an optimizer: in place on memory that the call owns, or traced for autograd."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,12 @@ from torch import Tensor
 from purescale.comm import Backend
 from purescale.optim import rates
 from purescale.optim.link import Link, Pass, choose
-from purescale.optim.optimizer import Optimizer, Plan, apart_from, plan_for
+from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rule import Rule, is_built_in
-from purescale.optim.views import leaves_of
+from purescale.optim.views import apart_from, is_traced, leaves_of
 from purescale.trees.outline import PyTree
 from purescale.trees.ownership import adopt, empty_like, is_exclusive, release
 from purescale.trees.private import is_transformed
-from purescale.trees.sharded import Sharded
 
 
 def step(
@@ -43,67 +41,67 @@ def step(
     a state that do not fit the parameters raise ValueError.
     """
     plan = plan_for(opt, params, backend)
-    trainable_grads = plan.checked_grads(grads, params)
+    link, weights, own_grads = plan.link, plan.trainable(params), plan.checked_grads(grads, params)
     when = _checked_condition(when)
     if is_transformed() and donate:
         raise ValueError("a step under torch.func cannot update in place: leave donate off")
-    if not donate and is_traced(plan.link, (params, state, grads)):
-        return _traced_step(plan, params, state, trainable_grads, backend, when)
+    if not donate and is_traced((params, state, grads, _rates(link))):
+        updates, new_state = link.update(own_grads, state, weights, backend)
+        moved = optree.tree_map(lambda weight, update: (weight + update).to(weight.dtype), weights, updates)
+        moved, new_state = choose(when, (moved, new_state), (weights, state))
+        return plan.with_trainable(params, moved), apart_from((params, state, grads), new_state)
 
     with torch.no_grad():
         own = partial(_adopt, set(map(id, leaves_of(grads)))) if donate else _copy
-        new_params, new_state = owned_params(plan, params, own), optree.tree_map(own, state)
-        may_spoil_grads = donate and _all_exclusive(trainable_grads)
+        moved, new_state = optree.tree_map(own, (weights, state))
         on_device = when is not None and not rates.on_host(when)
         if when is None or on_device or when:
-            this_pass = Pass(backend, when if on_device else None, may_spoil_grads)
-            trainable = plan.trainable(new_params)
-            new_state = plan.link.prepare(trainable_grads, new_state, trainable, this_pass)
-            if not is_built_in(plan.link):
-                new_state = apart_from(grads, _unshared(new_state, new_params))
+            this_pass = Pass([], backend, when if on_device else None, donate and _all_exclusive(own_grads))
+            new_state = link.prepare(own_grads, new_state, moved, this_pass)
+            if not is_built_in(link):
+                new_state = apart_from(grads, _unshared(new_state, moved))
             for write in this_pass.writes:
                 write()
+        new_params = plan.with_trainable(params, moved)
     if donate:
-        for leaf in leaves_of((params, state, grads)):
-            release(leaf)
+        release(*leaves_of((params, state, grads)))
     return new_params, new_state
 
 
-def is_traced(link: Link, trees: PyTree) -> bool:
-    """Whether autograd or torch.func follows the call, so that it must not work in place."""
-    lrs = [rule.lr for rule in link.innermost() if isinstance(rule, Rule)]
-    return is_transformed() or (
-        torch.is_grad_enabled()
-        and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in (*leaves_of(trees), *lrs))
-    )
+def predict_weights(
+    opt: Optimizer, params: PyTree, state: PyTree, backend: Backend | None = None, *, steps: float
+) -> PyTree:
+    """The weights after `steps` more moves along the present direction: W - steps * lr * direction.
+
+    The rate is that of the next update, and weight decay is left out. It changes none of its arguments, and
+    works under `torch.func`. An optimizer with no direction raises ValueError.
+    """
+    plan = plan_for(opt, params, backend)
+    rates.require("steps", steps)
+    require_direction(plan.link)
+    weights = plan.trainable(params)
+    if is_traced((params, state, _rates(plan.link))):
+        strides = plan.link.direction(state, weights, backend, at_rate=True)
+        ahead = optree.tree_map(lambda w, stride: (w - steps * stride).to(w.dtype), weights, strides)
+        return plan.with_trainable(params, ahead)
+    with torch.no_grad():
+        ahead = optree.tree_map(empty_like, weights)
+        plan.link.leap_(ahead, state, weights, backend, steps)
+        return plan.with_trainable(params, ahead)
 
 
-def owned_params(plan: Plan, params: PyTree, own: Callable[[Tensor], Tensor]) -> PyTree:
-    """New tensor objects for the parameters: `own(leaf)` where it is trainable, else the same memory."""
-    leaves, treespec = optree.tree_flatten(params)
-    repeats = dict(plan.repeats)
-    owned = [
-        leaf.detach() if frozen or index in repeats else own(leaf)
-        for index, (leaf, frozen) in enumerate(zip(leaves, _frozen_leaves(plan, params), strict=True))
-    ]
-    return plan.retied(treespec.unflatten(owned))
+def require_direction(link: Link) -> None:
+    if not link.has_direction:
+        names = ", ".join(dict.fromkeys(inner.name for inner in link.innermost()))
+        raise ValueError(
+            f"this optimizer ({names}) has no direction to predict weights along. Use one that keeps a "
+            "momentum, such as adam or sgd(momentum=0.9), in every group and followed by nothing but "
+            "clipping, or give your own Optimizer a direction"
+        )
 
 
-def _frozen_leaves(plan: Plan, tree: PyTree) -> list[bool]:
-    if isinstance(tree, Sharded):
-        return [bucket.frozen for bucket in tree.layout.held]
-    return [path in plan.outline.frozen for path in plan.outline.leaf_paths]
-
-
-def _traced_step(
-    plan: Plan, params: PyTree, state: PyTree, grads: PyTree, backend: Backend | None, when: Tensor | None
-) -> tuple[PyTree, PyTree]:
-    trainable = plan.trainable(params)
-    updates, new_state = plan.link.update(grads, state, trainable, backend)
-    moved = optree.tree_map(lambda param, update: (param + update).to(param.dtype), trainable, updates)
-    moved, new_state = choose(when, (moved, new_state), (trainable, state))
-    new_params = plan.retied(apart_from(params, plan.with_trainable(params, moved)))
-    return new_params, apart_from((params, state, grads), new_state)
+def _rates(link: Link) -> list[rates.Rate]:
+    return [rule.lr for rule in link.innermost() if isinstance(rule, Rule)]
 
 
 def _checked_condition(when: Tensor | bool | None) -> Tensor | None:

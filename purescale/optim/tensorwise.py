@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.optim.chaining import Chain
-from purescale.optim.link import Link
+from purescale.optim.combining import Chain, Partition
+from purescale.optim.link import Link, Updated
 from purescale.optim.optimizer import Optimizer, link_of, optimizer_of
-from purescale.optim.partitioning import Partition
 from purescale.optim.rule import Rule
 from purescale.optim.slots import Slots, recipe_of
-from purescale.optim.views import by_path, checked_like, device_of, leaf_names, leaves_of, part
+from purescale.optim.views import by_path, checked_like, device_of, leaf_names, part, paths_of
 from purescale.optim.whole import Wholes, map_whole
-from purescale.sharding.cutting import fill
 from purescale.trees.layout import Bucket, Entry, Layout, Piece
 from purescale.trees.outline import Outline, PyTree
 from purescale.trees.params import Params
@@ -66,7 +64,10 @@ class PerTensor(Link):
     def __init__(self, inner: Link) -> None:
         self._inner = inner
         self.name = inner.name
-        self.has_direction = inner.has_direction
+
+    @property
+    def has_direction(self) -> bool:
+        return self._inner.has_direction
 
     def resolve(self, outline: Outline, paths: frozenset[str], *, staged: bool) -> Link:
         return PerTensor(self._inner.resolve(outline, paths, staged=staged))
@@ -98,13 +99,11 @@ class PerTensor(Link):
         )
         return Slots(values, ("per_tensor", forms))
 
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None
-    ) -> tuple[PyTree, PyTree]:
-        forms = dict(recipe_of(state, "per_tensor"))
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+        forms = _checked_forms(state, params)
 
         def run(path: str, wholes: Wholes) -> Wholes:
-            form, param = _form_of(forms, path), Params({path: wholes[_PARAM]})
+            form, param = forms[path], Params({path: wholes[_PARAM]})
             updates, own = self._inner.update(Params({path: wholes[_GRAD]}), form.build(wholes), param, None)
             leaves, treespec = optree.tree_flatten(own)
             if treespec != form.treespec:
@@ -118,35 +117,20 @@ class PerTensor(Link):
                         f"{self.name}'s slot {key!r} of {path!r} began as {tuple(wholes[key].shape)} "
                         f"{wholes[key].dtype}, but became {tuple(value.shape)} {value.dtype}. Make them alike"
                     )
-            return new | {_RESULT: leaves_of(updates)[0]}
+            return new | {_RESULT: updates[path]}
 
-        results = map_whole(
-            run, _inputs(state, params) | {_GRAD: grads}, {_RESULT: params, **state}, params, backend
-        )
+        inputs = {_PARAM: params, **state, _GRAD: grads}
+        results = map_whole(run, inputs, {_RESULT: params, **state}, params, backend)
         return results.pop(_RESULT), state | results
 
-    def direction(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
-        return self._ask(state, params, backend, lambda link, own, param: link.direction(own, param, None))
-
-    def stride(self, state: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
-        return self._ask(state, params, backend, lambda link, own, param: link.stride(own, param, None))
-
-    def _ask(
-        self,
-        state: PyTree,
-        params: PyTree,
-        backend: Backend | None,
-        question: Callable[[Link, PyTree, PyTree], PyTree],
-    ) -> PyTree:
-        forms = dict(recipe_of(state, "per_tensor"))
+    def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
+        forms = _checked_forms(state, params)
 
         def run(path: str, wholes: Wholes) -> Wholes:
-            param = Params({path: wholes[_PARAM]})
-            members = self._inner.members(_form_of(forms, path).build(wholes), param)
-            [directed] = (member for member in members if member[0].has_direction)
-            return {_RESULT: leaves_of(question(*directed))[0]}
+            own, param = forms[path].build(wholes), Params({path: wholes[_PARAM]})
+            return {_RESULT: self._inner.direction(own, param, None, at_rate=at_rate)[path]}
 
-        return map_whole(run, _inputs(state, params), {_RESULT: params}, params, backend)[_RESULT]
+        return map_whole(run, {_PARAM: params, **state}, {_RESULT: params}, params, backend)[_RESULT]
 
     def _stored(self, leaf: Any, name: str, param: Tensor) -> Tensor:
         if isinstance(leaf, Tensor):
@@ -163,17 +147,16 @@ class PerTensor(Link):
             )
 
 
-def _form_of(forms: dict[str, _Form], path: str) -> _Form:
-    if path not in forms:
-        raise ValueError(f"this state has nothing for {path!r}: make it from these parameters with init")
-    return forms[path]
-
-
-def _inputs(state: Slots, params: PyTree) -> dict[str, PyTree]:
+def _checked_forms(state: Slots, params: PyTree) -> dict[str, _Form]:
+    forms = dict(recipe_of(state, "per_tensor"))
+    if missing := [path for path in paths_of(params) if path not in forms]:
+        raise ValueError(
+            f"this state has nothing for {missing[0]!r}: make it from these parameters with init"
+        )
     for key, slot in state.items():
         if isinstance(slot, Sharded) != isinstance(params, Sharded):
             checked_like(slot, params, f"the slot {key!r}")
-    return {_PARAM: params, **state}
+    return forms
 
 
 def _as_far_as_known(params: PyTree) -> Iterator[tuple[str, Tensor, Piece | None]]:
@@ -201,14 +184,13 @@ def _slot(params: PyTree, values: Wholes, is_shaped: bool) -> PyTree:
     own = part(params, frozenset(values))
     if not isinstance(own, Sharded):
         return Params.tree_unflatten(own.structure, (values[path] for path in own))
-    if not is_shaped:
-        return _replicated(own.layout, values)
-    leaves = [torch.cat([values[entry.path] for entry in bucket.entries]) for bucket in own.layout.held]
-    return Sharded(own.layout, leaves)
+    layout = own.layout if is_shaped else _replicated(own.layout, values)
+    leaves = (torch.cat([values[entry.path].flatten() for entry in bucket.entries]) for bucket in layout.held)
+    return Sharded(layout, leaves)
 
 
-def _replicated(layout: Layout, values: Wholes) -> Sharded:
-    """Values of any shape, one for each parameter, of which each of its holders has all."""
+def _replicated(layout: Layout, values: Wholes) -> Layout:
+    """The layout of values of any shape, one for each parameter, of which each of its holders has all."""
     groups = defaultdict(list)
     for bucket in layout.buckets:
         for entry in bucket.entries:
@@ -227,7 +209,4 @@ def _replicated(layout: Layout, values: Wholes) -> Sharded:
         shapes=tuple(tuple(values[path].shape) for path in outline.paths),
         dtypes=tuple(values[path].dtype for path in outline.paths),
     )
-    layout = replace(layout, outline=outline, buckets=tuple(buckets), zero=0)
-    empty = (values[bucket.entries[0].path].new_empty(bucket.chunk) for bucket in layout.held)
-    pieces = map(layout.pieces, layout.held)
-    return Sharded(layout, (fill(*pair, values.__getitem__) for pair in zip(empty, pieces, strict=True)))
+    return replace(layout, outline=outline, buckets=tuple(buckets), zero=0)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.optim.flattening import Field, ParamGroup, keyed_fields, param_groups
 from purescale.optim.link import Link
 from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rates import require
 from purescale.optim.rule import Rule, is_built_in
 from purescale.optim.slots import COUNT
-from purescale.optim.torch_format import Field, Keys, ParamGroup, param_groups
 from purescale.optim.views import by_path
 from purescale.trees.outline import Outline, PyTree
 from purescale.trees.parts import describe
@@ -48,32 +48,21 @@ def unflatten_state(
         require("step", step)
     source = _Source(state_dict, backend)
     outline = describe(params)
-    groups = param_groups(plan.link, outline)
+    groups = list(param_groups(plan.link, outline))
     entries = _entries(source.contents, groups, outline)
     count = _count(source, entries, groups) if step is None else step
-    keys = Keys()
+    taken: set[tuple[str, str]] = set()
 
     def load(link: Link, fresh: PyTree, part: PyTree) -> PyTree:
-        fields, treespec = keys.fields(link, fresh, part)
+        fields, treespec = keyed_fields(link, fresh, part, taken)
+        if isinstance(link, Rule):
+            taken.update((path, key) for key in link.torch_scalars(0) for path in fields[0].paths)
         # Before the first update, torch has no entries.
         optional = allow_missing or (isinstance(link, Rule) and not any(entries.values()))
-        values = []
-        for field in fields:
-            present = [path for path in field.paths if field.key in entries[path]]
-            if field.is_count:
-                values.append(torch.full_like(field.value, count))
-                continue
-            if not optional and len(present) < len(field.paths):
-                path = next(path for path in field.paths if field.key not in entries[path])
-                hint = (
-                    "Use the same options" if entries[path] else "Pass allow_missing=True to start it at zero"
-                )
-                raise ValueError(f"the state dict has no {field.key!r} for {path!r}. {hint}")
-            saved = {path: entries[path][field.key] for path in present}
-            values.append(_fill(field, saved, source) if field.is_tree else _scalar(field, saved, source))
-        if isinstance(link, Rule):
-            keys.taken.update((path, key) for key in link.derived(0) for path in fields[0].paths)
-        return treespec.unflatten(values)
+        return treespec.unflatten(
+            torch.full_like(field.value, count) if field.is_count else _read(field, entries, source, optional)
+            for field in fields
+        )
 
     state = opt.init(params)
     if not is_built_in(plan.link):
@@ -82,7 +71,7 @@ def unflatten_state(
     with torch.no_grad():
         state = plan.link.visit(state, plan.trainable(params), load)
     for path, entry in entries.items():
-        if extra := [key for key in entry if (path, key) not in keys.taken]:
+        if extra := [key for key in entry if (path, key) not in taken]:
             raise ValueError(
                 f"the state dict has {extra[0]!r} for {path!r}, which this optimizer does not keep. "
                 "Use the optimizer and options that wrote it"
@@ -163,7 +152,7 @@ def _numbers(
 
 
 def _count(source: _Source, entries: dict[str, dict[str, Any]], groups: Sequence[ParamGroup]) -> int:
-    counted = [path for group in groups if group.rule and group.rule.torch_counts for path in group.paths]
+    counted = [path for rule, paths in groups if rule and rule.namesake_counts for path in paths]
     counts = {int(entries[path][COUNT]): path for path in counted if COUNT in entries.get(path, ())}
     if len(counts) > 1:
         (low, behind), (high, ahead) = min(counts.items()), max(counts.items())
@@ -176,15 +165,32 @@ def _count(source: _Source, entries: dict[str, dict[str, Any]], groups: Sequence
     if uncounted := [path for path in counted if entries.get(path)]:
         raise ValueError(f"the state dict has no {COUNT!r} for {uncounted[0]!r}. Was it this optimizer's?")
     has_moved = any(entries.values())
-    for ours, theirs in zip(groups, source.contents["param_groups"], strict=False):
-        if ours.rule and callable(ours.rule.lr) and not ours.rule.torch_counts:
-            at_start = math.isclose(theirs.get("lr", math.nan), ours.hyperparameters(0)["lr"])
+    for (rule, _), theirs in zip(groups, source.contents["param_groups"], strict=False):
+        if rule and callable(rule.lr) and not rule.namesake_counts:
+            at_start = math.isclose(theirs.get("lr", math.nan), rule.torch_options(0)["lr"])
             if has_moved or not at_start:
                 raise ValueError(
-                    f"torch keeps no count for {ours.rule.name}, and your rate depends on it. "
+                    f"torch keeps no count for {rule.name}, and your rate depends on it. "
                     "Pass step=, the number of updates so far"
                 )
     return int(has_moved)
+
+
+def _read(field: Field, entries: dict[str, dict[str, Any]], source: _Source, optional: bool) -> PyTree:
+    saved = {path: entries[path][field.key] for path in field.paths if field.key in entries[path]}
+    if not optional and (missing := [path for path in field.paths if path not in saved]):
+        hint = (
+            "Use the same options" if entries[missing[0]] else "Pass allow_missing=True to start it at zero"
+        )
+        raise ValueError(f"the state dict has no {field.key!r} for {missing[0]!r}. {hint}")
+    if field.is_tree:
+        return _fill(field, saved, source)
+    if not saved:
+        return field.value
+    value = saved[min(saved)]  # Each parameter's entry has a copy.
+    if not isinstance(field.value, Tensor):
+        return value
+    return source.read(torch.as_tensor(value)).to(field.value.device, copy=True)
 
 
 def _fill(field: Field, saved: dict[str, Any], source: _Source) -> PyTree:
@@ -208,13 +214,3 @@ def _fill(field: Field, saved: dict[str, Any], source: _Source) -> PyTree:
             target, start, stop = targets[path]
             target.copy_(value.reshape(-1)[start:stop].view(target.shape))
     return tree
-
-
-def _scalar(field: Field, saved: dict[str, Any], source: _Source) -> Any:
-    """A value that is not laid out like the parameters. Each of their entries has a copy."""
-    if not saved:
-        return field.value
-    value = saved[min(saved)]
-    if not isinstance(field.value, Tensor):
-        return value
-    return source.read(torch.as_tensor(value)).to(field.value.device, copy=True)

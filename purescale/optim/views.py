@@ -11,6 +11,7 @@ from torch import Tensor
 from purescale.trees.outline import PyTree, walk
 from purescale.trees.params import Params, Structure
 from purescale.trees.parts import put_parts, take_part
+from purescale.trees.private import is_transformed
 from purescale.trees.sharded import Sharded, bucket_leaves
 
 
@@ -58,7 +59,7 @@ def part(tree: PyTree, paths: frozenset[str]) -> Params | Sharded:
     return Params.tree_unflatten(structure, [node[name] for name in structure.names])
 
 
-def with_parts(tree: PyTree, parts: Sequence[Params | Sharded]) -> PyTree:
+def with_parts(tree: PyTree, parts: Sequence[PyTree]) -> PyTree:
     """A new tree with the values of these disjoint parts."""
     if isinstance(tree, Sharded):
         return put_parts(tree, tree.layout.outline, [(frozenset(paths_of(p)), p) for p in parts])
@@ -67,10 +68,29 @@ def with_parts(tree: PyTree, parts: Sequence[Params | Sharded]) -> PyTree:
     return treespec.unflatten(map(values.get, paths_of(tree), leaves))
 
 
-def union(params: PyTree, parts: Sequence[Params | Sharded]) -> PyTree:
+def union(params: PyTree, parts: Sequence[PyTree]) -> PyTree:
     """Disjoint parts of trees like `params` as one tree, which has just their parameters."""
     paths = frozenset(path for p in parts for path in paths_of(p))
     return with_parts(params if len(paths) == len(paths_of(params)) else part(params, paths), parts)
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether autograd or torch.func follows what is done with the tree, so that nothing may be in place."""
+    return is_transformed() or (
+        torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in leaves_of(tree))
+    )
+
+
+def apart_from(given: PyTree, result: PyTree) -> PyTree:
+    """`result` without any tensor object of `given`, so that donating one tree leaves the other alone."""
+    taken = set(map(id, leaves_of(given)))
+
+    def renew(leaf: object) -> object:
+        if not isinstance(leaf, Tensor) or id(leaf) not in taken:
+            return leaf
+        return leaf.view_as(leaf) if leaf.requires_grad or is_transformed() else leaf.detach()
+
+    return optree.tree_map(renew, result)
 
 
 def is_like(tree: PyTree, params: PyTree) -> bool:

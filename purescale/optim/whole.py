@@ -2,9 +2,9 @@
 
 import heapq
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple, TypeAlias
 
 import optree
@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.optim.views import by_path, leaves_of, paths_of
+from purescale.optim.views import by_path, is_traced, paths_of
 from purescale.sharding import global_norm
 from purescale.sharding.axes import along, require_fit
 from purescale.trees.layout import ROW_AXES, Layout, Piece
 from purescale.trees.outline import PyTree, natural_order
-from purescale.trees.private import is_transformed
 from purescale.trees.sharded import Sharded, bucket_leaves, local_pieces
 
 Wholes: TypeAlias = dict[str, Tensor]
@@ -80,18 +79,20 @@ def scale_by_norms(
     return Sharded(layout, leaves)
 
 
-class _Holding(NamedTuple):
-    peer: int
-    piece: Piece
-
-
 class _Spread(NamedTuple):
     """Where one parameter lies among the ranks of this pipeline device."""
 
     leaf: int
-    holdings: list[_Holding]
+    pieces: list[tuple[int, Piece]]
+    """Each with the peer that holds it."""
     copy_of: list[int]
     """For each peer, which copy of the parameter it has a slice of."""
+
+
+_Jobs: TypeAlias = list[tuple[str, int]]
+"""Parameters, each with the peer that works on it."""
+_Trees: TypeAlias = list[tuple[str, Sharded, dict[str, _Spread]]]
+_Transfers: TypeAlias = list[tuple[int, Tensor]]
 
 
 def _map_sharded(
@@ -101,62 +102,47 @@ def _map_sharded(
     layout: Layout,
     backend: Backend,
 ) -> dict[str, PyTree]:
-    if is_transformed() or (
-        torch.is_grad_enabled() and any(x.requires_grad for x in leaves_of(dict(inputs)))
-    ):
+    if is_traced(dict(inputs)):
         raise ValueError("a whole-tensor optimizer is differentiable only on plain trees: unshard them first")
     peers = along(backend, layout, ROW_AXES)
     outputs = {key: Sharded(tree.layout, map(torch.empty_like, tree.leaves)) for key, tree in like.items()}
     sources = [(key, tree, _spreads(tree.layout)) for key, tree in inputs.items()]
     targets = [(key, tree, _spreads(tree.layout)) for key, tree in outputs.items()]
     for jobs in _rounds(layout):
-        results = {}
-        for path, wholes in _collect(jobs, sources, peers).items():
-            if layout.offload:
-                wholes = {key: whole.to(backend.device) for key, whole in wholes.items()}
-            results[path] = fn(path, wholes)
-        _hand_back(jobs, results, targets, peers)
+        mine = {path: _empty_wholes(sources, path) for path, worker in jobs if worker == peers.rank}
+        held, worked = _slices(jobs, sources, mine, peers.rank, every_copy=False)
+        peers.group.exchange(held, worked, label=f"collect {jobs[0][0]}").wait()
+        for path, wholes in mine.items():
+            on_device = {key: whole.to(backend.device) for key, whole in wholes.items() if layout.offload}
+            mine[path] = fn(path, wholes | on_device)
+        held, worked = _slices(jobs, targets, mine, peers.rank, every_copy=True)
+        peers.group.exchange(worked, held, label=f"hand back {jobs[0][0]}").wait()
     return outputs
 
 
-_Jobs: TypeAlias = list[tuple[str, int]]
-"""Parameters, each with the peer that works on it."""
-_Trees: TypeAlias = list[tuple[str, Sharded, dict[str, _Spread]]]
+def _empty_wholes(trees: _Trees, path: str) -> Wholes:
+    return {
+        key: tree.leaves[spreads[path].leaf].new_empty(tree.layout.outline.shape(path))
+        for key, tree, spreads in trees
+        if path in spreads
+    }
 
 
-def _collect(jobs: _Jobs, trees: _Trees, peers: Backend) -> dict[str, Wholes]:
-    sends, recvs = [], []
-    mine: dict[str, Wholes] = defaultdict(dict)
-    for path, worker in jobs:
-        for key, tree, spreads in trees:
-            if (spread := spreads.get(path)) is None:
-                continue
-            leaf = tree.leaves[spread.leaf]
-            if worker == peers.rank:
-                mine[path][key] = leaf.new_empty(tree.layout.outline.shape(path))
-            for peer, piece in spread.holdings:
-                if spread.copy_of[peer] != spread.copy_of[worker]:
-                    continue
-                if peer == peers.rank:
-                    sends.append((worker, leaf[piece.in_leaf].contiguous()))
-                if worker == peers.rank:
-                    recvs.append((peer, mine[path][key].view(-1)[piece.start : piece.stop]))
-    peers.group.exchange(sends, recvs, label=f"collect {jobs[0][0]}").wait()
-    return mine
-
-
-def _hand_back(jobs: _Jobs, results: dict[str, Wholes], trees: _Trees, peers: Backend) -> None:
-    sends, recvs = [], []
-    for path, worker in jobs:
-        for key, tree, spreads in trees:
-            if (spread := spreads.get(path)) is None:
-                continue
-            leaf = tree.leaves[spread.leaf]
-            if worker == peers.rank:
-                flat = results[path][key].to(leaf.device, leaf.dtype).contiguous().view(-1)
-                sends += [(peer, flat[piece.start : piece.stop]) for peer, piece in spread.holdings]
-            recvs += [(worker, leaf[piece.in_leaf]) for peer, piece in spread.holdings if peer == peers.rank]
-    peers.group.exchange(sends, recvs, label=f"hand back {jobs[0][0]}").wait()
+def _slices(
+    jobs: _Jobs, trees: _Trees, mine: dict[str, Wholes], rank: int, *, every_copy: bool
+) -> tuple[_Transfers, _Transfers]:
+    """The slices that this rank holds, with their workers; and those of its wholes, with their holders."""
+    held, worked = [], []
+    for (path, worker), (key, tree, spreads) in product(jobs, trees):
+        if path not in spreads:
+            continue
+        leaf, (_, pieces, copy_of) = tree.leaves[spreads[path].leaf], spreads[path]
+        pieces = [(peer, piece) for peer, piece in pieces if every_copy or copy_of[peer] == copy_of[worker]]
+        held += [(worker, leaf[piece.in_leaf].contiguous()) for peer, piece in pieces if peer == rank]
+        if worker == rank:
+            flat = mine[path][key].to(leaf).contiguous().view(-1)
+            worked += [(peer, flat[piece.start : piece.stop]) for peer, piece in pieces]
+    return held, worked
 
 
 def _held_paths(layout: Layout) -> list[str]:
@@ -173,7 +159,7 @@ def _spreads(layout: Layout) -> dict[str, _Spread]:
         spreads |= {entry.path: _Spread(leaf, [], copy_of) for entry in bucket.entries}
         for peer, rank in enumerate(ranks):
             for piece in layout.pieces(bucket, rank):
-                spreads[piece.path].holdings.append(_Holding(peer, piece))
+                spreads[piece.path].pieces.append((peer, piece))
     return spreads
 
 

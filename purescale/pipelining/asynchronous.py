@@ -14,10 +14,10 @@ from purescale.gradients.placeholders import Placeholder
 from purescale.gradients.session import Session
 from purescale.gradients.workspace import Workspace
 from purescale.optim import Optimizer, predict_weights, step
-from purescale.optim.optimizer import apart_from, plan_for
-from purescale.optim.prediction import require_direction
+from purescale.optim.optimizer import plan_for
 from purescale.optim.stages import couples_stages, families, for_stages, join_states, take_state
-from purescale.optim.views import part, with_parts
+from purescale.optim.stepping import require_direction
+from purescale.optim.views import apart_from, part, with_parts
 from purescale.pipelining.interpreter import Setting
 from purescale.pipelining.leaves import Leaves
 from purescale.pipelining.policies import DIRECTIONS, POLICIES, Moment, WeightPolicy
@@ -200,7 +200,7 @@ def _require_suited(
             require_direction(plan_for(opt, params).link)
         except ValueError as error:
             raise ValueError(f"{name} predicts weights, but {error}; or pass weights='stash'") from None
-    if policy.direction and any(family.kind != policy.direction for family in families(opt)):
+    if policy.direction and families(opt) - {policy.direction}:
         raise ValueError(
             f"{name} is made for {DIRECTIONS[policy.direction]}, and does not suit {opt}. "
             "weights='predict' follows any optimizer's own direction"

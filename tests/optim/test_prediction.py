@@ -6,8 +6,8 @@ import torch
 
 import purescale as ps
 from purescale.optim import adam, adamw, chain, clip_by_global_norm, clip_by_value, partition, per_tensor, sgd
-from purescale.optim.stages import Family, couples_stages, families, for_stages, join_states, take_state
-from purescale.trees.parts import describe, put_parts, take_part
+from purescale.optim.stages import couples_stages, families, for_stages, join_states, take_state
+from purescale.optim.views import part, with_parts
 from tests.optim.reference import Torch, close, copy, heavy_ball, on_layout, tensors, train
 from tests.optim.test_combinations import halve
 from tests.optim.test_whole import factored
@@ -100,11 +100,7 @@ def test_no_direction(opt):
 
 def test_what_a_pipeline_asks_of_an_optimizer():
     mixed = partition({"z": sgd(momentum=0.9, dampening=0.5), "a": heavy_ball()}, default=ps.optim.nadam())
-    assert families(chain(clip_by_value(1), mixed)) == {
-        Family("momentum", 0.9, 0.5),
-        Family("other"),
-        Family("adam"),
-    }
+    assert families(chain(clip_by_value(1), mixed)) == {"momentum", "other", "adam"}
     assert couples_stages(partition({"z": chain(clip_by_global_norm(1), adam())}, default=adam()))
     assert not couples_stages(chain(per_tensor(clip_by_global_norm(1)), clip_by_value(1), mixed))
 
@@ -117,17 +113,17 @@ def test_stage_by_stage_equals_the_whole(layout):
 
     def run(place, backend):
         params, state = train(opt, place, backend, [1], frozen=["z.bias"])
-        outline, by_stage, parts = describe(params), for_stages(opt, params), []
+        by_stage, parts = for_stages(opt, params), []
         grads = [place(tensors(seed), ["z.bias"]) for seed in (2, 3)]
         for paths in stages:
-            own = optree.tree_map(torch.Tensor.detach, take_part(params, outline, paths))
+            own = optree.tree_map(torch.Tensor.detach, part(params, paths))
             own_state = take_state(opt, params, state, paths)
             for tree in grads:
-                own_grads = copy(take_part(tree, outline, paths))
+                own_grads = copy(part(tree, paths))
                 own, own_state = ps.step(by_stage, own, own_state, own_grads, backend, donate=True)
             parts.append((own, own_state))
         joined = (
-            put_parts(params, outline, [(paths, own) for paths, (own, _) in zip(stages, parts, strict=True)]),
+            with_parts(params, [own for own, _ in parts]),
             join_states(opt, params, state, [own_state for _, own_state in parts]),
         )
         expected = train(opt, place, backend, [2, 3], start=copy((params, state)), frozen=["z.bias"])

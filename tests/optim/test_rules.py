@@ -151,6 +151,23 @@ def test_other_types(name, options, dtype):
     close(moved.to(wide), param.detach(), 1e-11 if dtype.is_complex else 1e-2)
 
 
+def test_a_type_that_no_fused_kernel_takes():
+    opt, weight = ps.optim.adam(0.5), torch.ones(2).to(torch.float8_e4m3fn)
+    assert ps.step(opt, weight, opt.init(weight), weight)[0].tolist() == [0.5, 0.5]
+
+
+def test_a_lazily_conjugated_weight_moves():
+    opt, weight = ps.optim.sgd(1.0), torch.tensor([1j]).conj().detach()
+    assert ps.step(opt, weight, opt.init(weight), torch.tensor([1 + 0j]), donate=True)[0] == -1 - 1j
+
+
+@pytest.mark.parametrize("rule", [RULES[1], RULES[4]], ids=str)
+def test_a_tensor_that_is_too_long_for_one_fused_call(rule, monkeypatch):
+    monkeypatch.setattr(elementwise, "_FUSED_PIECE", 8)
+    [(params, state)] = on_layout("plain", lambda *on: train(ours(*rule), *on, [1, 2]))
+    check(params, state, theirs(*rule).train([1, 2]), 2)
+
+
 def test_the_count_is_never_kept_in_16_bits():
     opt, params = ps.optim.nadam(), {"w": torch.ones(2, dtype=torch.bfloat16)}
     state = opt.init(params) | {"step": torch.tensor(1001)}
@@ -185,6 +202,9 @@ def test_rates():
         (lambda: ps.optim.adamw(betas=(0.9, 1.0)), r"betas\[1\]"),
         (lambda: ps.optim.adamw(betas=0.9), "two numbers"),
         (lambda: ps.optim.sgd(nesterov=True), "nesterov needs"),
+        (lambda: ps.optim.lamb(eps=-1), "eps must be at least 0"),
+        (lambda: ps.optim.adam(amsgrad=1), "amsgrad must be of type bool"),
+        (lambda: ps.optim.muon(ns_steps=2.5), "ns_steps must be of type int"),
         (lambda: ps.optim.muon(adjust_lr_fn="rms"), "adjust_lr_fn"),
         (lambda: ps.optim.clip_by_value(-1), "limit"),
         (lambda: ps.optim.cosine_decay(1.0, 0), "steps"),

@@ -27,6 +27,19 @@ def test_muon_equals_torch(layout, options):
         close(dict(state["momentum_buffer"]), matrices.slot("momentum_buffer"))
 
 
+@pytest.mark.parametrize("layout", ["plain", "experts"])
+def test_muon_takes_a_stack_as_so_many_matrices(layout):
+    shapes, opt = {"m.stack": (4, 3, 2)}, muon(0.1, stacked=True)
+    matrices = [x.clone() for x in tensors(0, shapes)["m.stack"]]
+    reference = torch.optim.Muon(matrices, 0.1)
+    for seed in (1, 2):
+        for matrix, grad in zip(matrices, tensors(seed, shapes)["m.stack"], strict=True):
+            matrix.grad = grad
+        reference.step()
+    for params in on_layout(layout, lambda p, b: ps.unshard(train(opt, p, b, [1, 2], shapes=shapes)[0], b)):
+        close(params["m.stack"], torch.stack(matrices))
+
+
 def test_muon_names_what_is_not_a_matrix():
     with pytest.raises(ValueError, match=r"'m.stack' has the shape \(4, 2, 3\).*partition"):
         muon().init(tensors(0))

@@ -1,0 +1,338 @@
+"""The built-in elementwise optimizers: sgd, adam, adamw, nadam and rmsprop."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from purescale.optim import private
+from purescale.optim.elementwise import Column, Elementwise, Row, Tick
+from purescale.optim.optimizer import Optimizer, optimizer_of
+from purescale.optim.rates import Rate, Scalar, clamp
+from purescale.trees.private import is_transformed
+
+
+def sgd(
+    lr: Rate = 1e-3,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """Gradient descent, as `torch.optim.SGD`. It has a direction only with momentum."""
+    return optimizer_of(Sgd(lr, weight_decay, maximize, momentum, dampening, nesterov))
+
+
+def adam(
+    lr: Rate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    decoupled_weight_decay: bool = False,
+) -> Optimizer:
+    """Adam, as `torch.optim.Adam`: weight decay is added to the gradient."""
+    return optimizer_of(Adam(lr, weight_decay, maximize, betas, eps, decoupled_weight_decay, amsgrad))
+
+
+def adamw(
+    lr: Rate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 1e-2,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """Adam with decoupled weight decay, as `torch.optim.AdamW`."""
+    return optimizer_of(Adam(lr, weight_decay, maximize, betas, eps, True, amsgrad))
+
+
+def nadam(
+    lr: Rate = 2e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    momentum_decay: float = 4e-3,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """Adam with Nesterov momentum, as `torch.optim.NAdam`. Its direction is Adam's."""
+    return optimizer_of(NAdam(lr, weight_decay, maximize, betas, eps, decoupled_weight_decay, momentum_decay))
+
+
+def rmsprop(
+    lr: Rate = 1e-2,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    momentum: float = 0.0,
+    centered: bool = False,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """RMSprop, as `torch.optim.RMSprop`. It has a direction only with momentum."""
+    return optimizer_of(RMSprop(lr, weight_decay, maximize, alpha, eps, momentum, centered))
+
+
+@dataclass(frozen=True, eq=False)
+class Sgd(Elementwise):
+    momentum: float
+    dampening: float
+    nesterov: bool
+
+    name, namesake, namesake_counts, fused = "sgd", torch.optim.SGD, False, True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening")
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def move(self, grad: Tensor, slots: Row, done: Scalar) -> tuple[Tensor, Row]:
+        if not self.momentum:
+            return grad, []
+        # The first gradient is not dampened.
+        buffer = self.momentum * slots[0] + (1 - self.dampening * clamp(done, 0, 1)) * grad
+        return grad + self.momentum * buffer if self.nesterov else buffer, [buffer]
+
+    def moves_in_place(self, like: Tensor, tick: Tick) -> bool:
+        # The kernel must be told by the host which update is the first, and skips 16-bit weights on a CPU.
+        knows_first = not (self.momentum and self.dampening and isinstance(tick.done, Tensor))
+        return super().moves_in_place(like, tick) and knows_first and not (like.is_cpu and like.itemsize < 4)
+
+    def move_(self, params: Column, grads: Column, slots: Sequence[Column], tick: Tick) -> None:
+        private.fused_sgd_(
+            params,
+            grads,
+            slots[0] if slots else [],
+            momentum=self.momentum,
+            dampening=self.dampening,
+            nesterov=self.nesterov,
+            is_first_step=bool(self.momentum and self.dampening and tick.done == 0),
+            weight_decay=self.weight_decay,
+            maximize=self.maximize,
+            **tick.for_kernel(),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class AdamLike(Elementwise):
+    """Running means of the gradient and of its square."""
+
+    betas: tuple[float, float]
+    eps: float
+    decoupled_weight_decay: bool
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq")
+
+    @property
+    def decays(self) -> tuple[float, float]:
+        return (0.0, self.weight_decay) if self.decoupled_weight_decay else (self.weight_decay, 0.0)
+
+    def heading(self, slots: Row, count: Scalar) -> Tensor:
+        return slots[0] / self._correction(0, count) / self._spread(slots[-1], count)
+
+    def _means(self, grad: Tensor, slots: Row) -> list[Tensor]:
+        return [slots[0].lerp(grad, 1 - self.betas[0]), _mean_square(slots[1], grad, self.betas[1])]
+
+    def _spread(self, square: Tensor, count: Scalar) -> Tensor:
+        return _root(square / self._correction(1, count)) + self.eps
+
+    def _correction(self, moment: int, count: Scalar) -> Scalar:
+        """What a moment is divided by after `count` updates. Before the first, the moment is 0 anyway."""
+        return 1 - self.betas[moment] ** clamp(count, 1, math.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Adam(AdamLike):
+    amsgrad: bool
+
+    namesake, fused = torch.optim.Adam, True
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "adamw" if self.decoupled_weight_decay else "adam"
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (*super().slots, "max_exp_avg_sq") if self.amsgrad else super().slots
+
+    def move(self, grad: Tensor, slots: Row, done: Scalar) -> tuple[Tensor, Row]:
+        new = self._means(grad, slots)
+        if self.amsgrad:
+            new.append(torch.maximum(slots[2], new[1]))
+        return self.heading(new, done + 1), new
+
+    def move_(self, params: Column, grads: Column, slots: Sequence[Column], tick: Tick) -> None:
+        _adam_(params, grads, slots, tick, self.betas, self.eps, self.decays, self.maximize)
+
+
+@dataclass(frozen=True, eq=False)
+class NAdam(AdamLike):
+    momentum_decay: float
+
+    name, namesake = "nadam", torch.optim.NAdam
+
+    def torch_scalars(self, count: int) -> dict[str, float]:
+        return {"mu_product": float(self._product(count))}
+
+    def move(self, grad: Tensor, slots: Row, done: Scalar) -> tuple[Tensor, Row]:
+        mean, square = self._means(grad, slots)
+        of_grad, of_mean = self._shares(done + 1)
+        return (of_grad * grad + of_mean * mean) / self._spread(square, done + 1), [mean, square]
+
+    def move_(self, params: Column, grads: Column, slots: Sequence[Column], tick: Tick) -> None:
+        means, squares = slots
+        if self.decays[1]:
+            private.mul_(params, _typed(1 - tick.lr * self.decays[1], params))
+        private.lerp_(means, grads, 1 - self.betas[0])
+        # With a first beta of 1/2, Adam moves by the gradient plus `rest`, over 2 and its bias correction.
+        of_grad, of_mean = self._shares(tick.done + 1)
+        rest = private.mul(means, _typed(of_mean / of_grad, means))
+        lr = tick.lr * of_grad * 2 * (1 - 0.5 ** (tick.done + 1))
+        _adam_(params, grads, [rest, squares], Tick(tick.done, lr), (0.5, self.betas[1]), self.eps)
+
+    def _shares(self, number: Scalar) -> tuple[Scalar, Scalar]:
+        """The shares of the gradient and of the mean in update `number`, counted from 1."""
+        now, later = (_mu(self.betas[0], self.momentum_decay, n) for n in (number, number + 1))
+        product = self._product(number)
+        return (1 - now) / (1 - product), later / (1 - product * later)
+
+    def _product(self, number: Scalar) -> Scalar:
+        products = _mu_products(self.betas[0], self.momentum_decay)
+        if not isinstance(number, Tensor):
+            return products[min(int(number), len(products) - 1)]
+        place = number.clamp(max=len(products) - 1).long().reshape(1)
+        # A tensor made under torch.func belongs to that call, so it must not be kept.
+        table = (_as_tensor.__wrapped__ if is_transformed() else _as_tensor)(products, number.device)
+        return table.gather(0, place).reshape(())
+
+
+def _mu(beta: float, decay: float, number: Scalar) -> Scalar:
+    return beta * (1 - 0.5 * 0.96 ** (number * decay))
+
+
+@lru_cache(maxsize=64)
+def _mu_products(beta: float, decay: float) -> tuple[float, ...]:
+    """The running product of the momenta after each update, until it is too small to matter.
+
+    torch keeps it as state. As a table, it leaves the count as the only scalar, which groups can share.
+    """
+    products = [1.0]
+    while products[-1] > 1e-20:
+        products.append(products[-1] * float(_mu(beta, decay, len(products))))
+    return (*products, 0.0)
+
+
+@lru_cache(maxsize=64)
+def _as_tensor(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+
+
+@dataclass(frozen=True, eq=False)
+class RMSprop(Elementwise):
+    alpha: float
+    eps: float
+    momentum: float
+    centered: bool
+
+    name, namesake = "rmsprop", torch.optim.RMSprop
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("square_avg", *["grad_avg"] * self.centered, *["momentum_buffer"] * bool(self.momentum))
+
+    def move(self, grad: Tensor, slots: Row, done: Scalar) -> tuple[Tensor, Row]:
+        new = [_mean_square(slots[0], grad, self.alpha)]
+        if self.centered:
+            new.append(slots[1].lerp(grad, 1 - self.alpha))
+        heading = grad / (_root(new[0] - new[1].square() if self.centered else new[0]) + self.eps)
+        if self.momentum:
+            heading = self.momentum * slots[-1] + heading
+            new.append(heading)
+        return heading, new
+
+    def moves_in_place(self, like: Tensor, tick: Tick) -> bool:
+        return super().moves_in_place(like, tick) and 0 < self.alpha < 1
+
+    def move_(self, params: Column, grads: Column, slots: Sequence[Column], tick: Tick) -> None:
+        # RMSprop is Adam with a first beta of 0 and no bias correction, as after very many updates.
+        scratch, squares, betas, late = private.mul(grads, 1), slots[0], (0.0, self.alpha), 2.0**60
+        if self.centered:  # The kernel gets a copy, which its update turns into the variance.
+            private.lerp_(slots[1], grads, 1 - self.alpha)
+            squares = private.addcmul(squares, slots[1], slots[1], -1 / self.alpha)
+            private.mul_(slots[0], self.alpha)
+            private.addcmul_(slots[0], grads, grads, 1 - self.alpha)
+        if not self.momentum:
+            _adam_(params, grads, [scratch, squares], Tick(late, tick.lr), betas, self.eps)
+            return
+        # The buffer takes the weights' place: a rate of -1 adds to it, and the decay scales it by momentum.
+        _adam_(slots[-1], grads, [scratch, squares], Tick(late, -1), betas, self.eps, (0, self.momentum - 1))
+        if isinstance(tick.lr, Tensor):
+            private.add_(params, private.mul(slots[-1], _typed(-tick.lr, params)))
+        else:
+            private.add_(params, slots[-1], alpha=-tick.lr)
+
+
+def _adam_(
+    params: Column,
+    grads: Column,
+    slots: Sequence[Column],
+    tick: Tick,
+    betas: tuple[float, float],
+    eps: float,
+    decays: tuple[float, float] = (0, 0),
+    maximize: bool = False,
+) -> None:
+    """Adam's fused kernel, which is about twice as fast as separate operations. A third slot is AMSGrad's."""
+    number = tick.done + 1
+    # Unlike torch.tensor, new_full does not wait for the device.
+    number = (
+        number.float() if isinstance(number, Tensor) else params[0].new_full((), number, dtype=torch.float32)
+    )
+    (private.fused_adam_ if decays[0] else private.fused_adamw_)(
+        params,
+        grads,
+        *slots[:2],
+        slots[2] if slots[2:] else [],
+        [number] * len(params),
+        beta1=betas[0],
+        beta2=betas[1],
+        eps=eps,
+        amsgrad=bool(slots[2:]),
+        weight_decay=sum(decays),
+        maximize=maximize,
+        **tick.for_kernel(),
+    )
+
+
+def _root(x: Tensor) -> Tensor:
+    """The square root, with a derivative of 0 at 0 in place of infinity."""
+    if not (x.requires_grad or is_transformed()):
+        # On a CPU this is several times as fast, and the root of an exact 0 is slow too.
+        return x.clamp(min=torch.finfo(x.dtype).tiny).sqrt_()
+    is_zero = x == 0
+    return torch.where(is_zero, 0, torch.where(is_zero, 1, x).sqrt())
+
+
+def _mean_square(square: Tensor, grad: Tensor, decay: float) -> Tensor:
+    return decay * square + (1 - decay) * grad * grad
+
+
+def _typed(factor: Scalar, column: Column) -> Scalar:
+    """With a factor of another type, CUDA's foreach kernels fall back to one launch for each tensor."""
+    return factor.to(column[0].dtype) if isinstance(factor, Tensor) else factor
