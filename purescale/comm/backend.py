@@ -1,6 +1,5 @@
 """The backend: the one value through which a rank communicates."""
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NoReturn, TypeVar, overload
@@ -11,7 +10,7 @@ from torch import Tensor
 from purescale.comm import collectives, mesh
 from purescale.comm.engine import Engine, Event
 from purescale.comm.group import Alone, Group, Handle, Transfers
-from purescale.comm.private import in_transform, untransformed
+from purescale.trees.private import is_transformed, untransformed
 
 T = TypeVar("T")
 AXES = ("data", "replica", "pipe", "expert")
@@ -188,7 +187,7 @@ class Backend:
 
         Use it wherever two ranks send to each other at once. No gradient passes through it.
         """
-        if in_transform():
+        if is_transformed():
             raise ValueError("send, recv and exchange do not work under torch.func: use all_to_all.")
         # Copies, so that the caller is free to change what it sent.
         sends = [(dst, collectives.fresh(_check(x))) for dst, x in sends]
@@ -218,12 +217,7 @@ class Backend:
 
     def all_gather_object(self, obj: T) -> list[T]:
         """Every rank's `obj`, in rank order. It is pickled and sent between hosts, with no GPU sync."""
-        if self.size == 1:
-            return [obj]
-        payload = pickle.dumps(obj)
-        with untransformed():
-            payloads = collectives.all_gather_bytes(self.group, payload)
-        return [pickle.loads(payload) for payload in payloads]
+        return collectives.all_gather_object(self.group, obj)
 
     def _share(self, length: int, dim: int) -> int:
         if length % self.size:

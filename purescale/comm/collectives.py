@@ -1,14 +1,18 @@
 """Collectives that return new values, each paired with its adjoint. They work along the first dimension."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from purescale.comm.differentiable import linear_map
 from purescale.comm.group import Group, Handle
+from purescale.trees.private import untransformed
 
+T = TypeVar("T")
 # The result's buffer, and the call that is filling it.
 Started = tuple[Tensor, Handle[None]]
 Start = Callable[[Tensor], Started]
@@ -40,14 +44,19 @@ def all_to_all(group: Group, x: Tensor, out_rows: Sequence[int], in_rows: Sequen
     return _differentiable(x, there, partial(_all_to_all, group, in_rows, out_rows))
 
 
-def all_gather_bytes(group: Group, payload: bytes) -> list[bytes]:
-    """Every rank's `payload`, of any length, through host memory."""
-    lengths = torch.full((group.size,), len(payload), device="cpu")
-    group.all_gather(lengths, label="object sizes").wait()
-    table = torch.zeros(group.size, int(lengths.max()), dtype=torch.uint8, device="cpu")
-    table.numpy()[group.rank, : len(payload)] = memoryview(payload)
-    group.all_gather(table, label="objects").wait()
-    return [row[:length].tobytes() for row, length in zip(table.numpy(), lengths.tolist(), strict=True)]
+def all_gather_object(group: Group, obj: T) -> list[T]:
+    """Every rank's `obj`, pickled and sent through host memory."""
+    if group.size == 1:
+        return [obj]
+    payload = pickle.dumps(obj)
+    with untransformed():
+        lengths = torch.full((group.size,), len(payload), device="cpu")
+        group.all_gather(lengths, label="object sizes").wait()
+        table = torch.zeros(group.size, int(lengths.max()), dtype=torch.uint8, device="cpu")
+        rows = table.numpy()
+        rows[group.rank, : len(payload)] = memoryview(payload)
+        group.all_gather(table, label="objects").wait()
+    return [pickle.loads(row) for row in rows]  # A pickle marks its own end.
 
 
 def _differentiable(x: Tensor, start: Start, start_adjoint: Start) -> Handle[Tensor]:

@@ -1,5 +1,8 @@
 """The engine of real processes: it sends each call the best way for its tensors."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -9,15 +12,16 @@ import torch.distributed as dist
 
 from purescale.comm.backend import Backend
 from purescale.comm.checking import CallCheck
+from purescale.comm.collectives import all_gather_object
 from purescale.comm.engine import Engine
 from purescale.comm.gloo import GlooGroup
 from purescale.comm.group import Call, Group, Wait
 from purescale.comm.nccl import NcclGroup
 from purescale.comm.private import count_groups
-from purescale.comm.shared_memory import over_shared_memory
+from purescale.comm.shared_memory.meeting import over_shared_memory
 
-# A short timeout= is meant for calls, and must not fail ranks that are still starting.
-MIN_SETUP_SECONDS = 60
+_LONGEST_TIMEOUT = 1e6
+_SETUP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -26,19 +30,51 @@ class Options:
     shared_memory: bool
     check_calls: bool
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= _LONGEST_TIMEOUT:
+            raise ValueError(
+                f"timeout must be seconds, above 0 and up to {_LONGEST_TIMEOUT:g}, not {self.timeout!r}."
+            )
+
+    @property
+    def patience(self) -> timedelta:
+        """A short timeout is meant for calls, and must not fail ranks that are still starting."""
+        return timedelta(seconds=max(self.timeout, _SETUP_SECONDS))
+
+
+def make_current(device: torch.device) -> None:
+    """NCCL's batches of sends and receives run on the current GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def init_default_group(
+    store: dist.Store, rank: int, size: int, device: torch.device, options: Options
+) -> None:
+    """With no `device_id`, so that it costs no NCCL communicator unless the user's own code calls on it."""
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()
+    if has_nccl:
+        # Groups have calls in flight at once. NCCL promises no deadlock only if it keeps their launch order.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    dist.init_process_group(backend, None, options.patience, size, rank, store)
+
 
 class World:
     """This process among those of torch's default process group."""
 
-    def __init__(self, device: torch.device, nccl: bool, options: Options) -> None:
-        self._device = device
-        self._nccl = nccl
+    def __init__(self, device: torch.device, options: Options) -> None:
+        self.device = device
         self._options = options
-        self._patience = max(options.timeout, MIN_SETUP_SECONDS)
         self._rank = dist.get_rank()
         everyone = tuple(range(dist.get_world_size()))
-        self._everyone = GlooGroup(everyone, self._rank, self._new(everyone, "gloo"), self._patience)
-        self.check = CallCheck(self._gloo(everyone)) if options.check_calls else None
+        self._everyone = self._gloo(everyone)
+        # A device's number says nothing of which GPU it is: each rank may see other GPUs.
+        gpus = all_gather_object(self._everyone, _identify_gpu(device))
+        self.has_own_gpus = None not in gpus and len(set(gpus)) == len(gpus)
+        self.check = (
+            CallCheck(self._gloo(everyone).with_timeout(options.timeout)) if options.check_calls else None
+        )
         # gloo forgets a transfer whose handle is dropped, so calls are kept until they are waited for.
         self.unwaited: dict[Wait, None] = {}
         engine = Engine(device, self._group)
@@ -50,22 +86,24 @@ class World:
             self.unwaited.popitem()[0]()
 
     def _group(self, ranks: tuple[int, ...]) -> Group:
-        host: Group = self._gloo(ranks)
-        if self._options.shared_memory:
-            host = over_shared_memory(host, self._options.timeout) or host
-        if not self._nccl:
-            return RoutedGroup(self, host, None)
-        return RoutedGroup(self, host, NcclGroup(ranks, host.rank, self._new(ranks, "nccl"), self._device))
+        gloo, timeout = self._gloo(ranks), self._options.timeout
+        shared = over_shared_memory(gloo, timeout) if self._options.shared_memory else None
+        nccl = None
+        if self.has_own_gpus and dist.is_nccl_available():
+            nccl = NcclGroup(ranks, gloo.rank, self._new(ranks, "nccl"), self.device)
+        return RoutedGroup(self, shared or gloo.with_timeout(timeout), nccl)
 
     def _gloo(self, ranks: tuple[int, ...]) -> GlooGroup:
-        return GlooGroup(ranks, ranks.index(self._rank), self._new(ranks, "gloo"), self._options.timeout)
+        seconds = self._options.patience.total_seconds()
+        return GlooGroup(ranks, ranks.index(self._rank), self._new(ranks, "gloo"), seconds)
 
     def _new(self, ranks: tuple[int, ...], backend: str) -> Any:
         is_subgroup = len(ranks) < dist.get_world_size()
-        if is_subgroup:
-            self._match_group_counts(ranks)
-        timeout = timedelta(seconds=self._patience)
-        return dist.new_group(list(ranks), timeout, backend, use_local_synchronization=is_subgroup)
+        with _no_bound_device():
+            if is_subgroup:
+                self._match_group_counts(ranks)
+            patience = self._options.patience
+            return dist.new_group(list(ranks), patience, backend, use_local_synchronization=is_subgroup)
 
     def _match_group_counts(self, ranks: tuple[int, ...]) -> None:
         """torch names a subgroup by how many groups a rank is in, so ranks must be in equally many."""
@@ -74,6 +112,21 @@ class World:
         self._everyone.exchange([(rank, mine) for rank in ranks], counts, label="group counts").wait()
         for _ in range(int(mine), max(int(count) for _, count in counts)):
             dist.new_group([self._rank], backend="gloo", use_local_synchronization=True)
+
+
+def _identify_gpu(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+@contextmanager
+def _no_bound_device() -> Iterator[None]:
+    """torch splits new groups off a default group that has a `device_id`, which needs all of its ranks."""
+    default: Any = dist.group.WORLD
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = bound
 
 
 class RoutedGroup(Group):
@@ -86,6 +139,12 @@ class RoutedGroup(Group):
         self._nccl = nccl
 
     def start(self, call: Call) -> Wait:
+        if not call.input.is_cpu and call.input.device != self._world.device:
+            # For another GPU, NCCL would set up a new communicator, and wait for peers to do the same.
+            raise ValueError(
+                f"This rank communicates tensors on {self._world.device} or the CPU, not on "
+                f"{call.input.device}: move it to backend.device."
+            )
         if self._world.check:
             self._world.check(self, call)
         if call.input.is_cpu:

@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -32,6 +32,10 @@ class GlooGroup(Group):
         self._timeout = timeout
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
+
+    def with_timeout(self, timeout: float) -> Self:
+        self._timeout = timeout
+        return self
 
     def start(self, call: Call) -> Wait:
         steps = [

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
-from purescale.comm.private import untransformed
+from purescale.trees.private import untransformed
 
 T = TypeVar("T")
 Transfers = Sequence[tuple[int, Tensor]]

@@ -13,14 +13,13 @@ import torch
 import torch.distributed as dist
 
 from purescale.comm.backend import Backend
-from purescale.comm.distributed import MIN_SETUP_SECONDS, Options, World
+from purescale.comm.distributed import Options, World, init_default_group, make_current
 from purescale.comm.group import CollectiveError
 from purescale.comm.processes import run_processes
 from purescale.comm.randomness import draw_seeds
 from purescale.comm.simulated import simulate
 
 T = TypeVar("T")
-_LONGEST_TIMEOUT = 1e6
 
 
 def launch(
@@ -61,13 +60,11 @@ def launch(
         raise ValueError(f"ranks must be a positive integer, not {ranks!r}.")
     if engine not in ("auto", "simulated"):
         raise ValueError(f"engine must be 'auto' or 'simulated', not {engine!r}.")
-    options = _options(timeout, shared_memory, check_calls)
+    options = Options(timeout, shared_memory, check_calls)
     if engine == "simulated":
         (shared,) = _devices(device or "cpu", 1)
         return simulate(lambda backend: fn(backend, *args), draw_seeds(ranks), shared)
-    devices = _devices(device, ranks)
-    nccl = devices[0].type == "cuda" and len(set(devices)) == ranks
-    return run_processes(fn, args, draw_seeds(ranks), devices, nccl, options)
+    return run_processes(fn, args, draw_seeds(ranks), _devices(device, ranks), options)
 
 
 def connect(
@@ -79,19 +76,16 @@ def connect(
 ) -> Backend:
     """The backend of this process, under torchrun or in a torch.distributed process group that exists.
 
-    Every rank must call it together. The options are those of `launch`. In a group that exists, the device
-    is the current GPU if the group uses NCCL, else the CPU.
+    Every rank must call it together. The options are those of `launch`, and `device` may also name a GPU of
+    this rank's own. In a group that exists, the device is the group's `device_id` or the current GPU if the
+    group uses NCCL, else the CPU.
 
     Raises:
         ValueError: No launcher started this process, or its node has more ranks than GPUs.
     """
-    options = _options(timeout, shared_memory, check_calls)
+    options = Options(timeout, shared_memory, check_calls)
     if dist.is_initialized():
-        nccl = "nccl" in dist.get_backend_config()
-        if device in (None, "cuda", torch.device("cuda")) and nccl:
-            device = torch.device("cuda", torch.cuda.current_device())
-        (mine,) = _devices(device or "cpu", 1)
-        return World(mine, nccl and mine.type == "cuda", options).backend
+        return _join_existing_group(device, options)
     needed = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     if missing := [name for name in needed if name not in os.environ]:
         raise ValueError(
@@ -99,17 +93,29 @@ def connect(
             "Start the script with torchrun, or use launch(fn, ranks=N)."
         )
     local_rank = int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
-    devices = _devices(device, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
-    mine = devices[local_rank]
-    nccl = mine.type == "cuda" and len(set(devices)) == len(devices)
-    if mine.type == "cuda":
-        torch.cuda.set_device(mine)
-    patience = timedelta(seconds=max(timeout, MIN_SETUP_SECONDS))
-    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
-    store = dist.PrefixStore(_agree_on_attempt(store, rank, size, patience), store)
-    dist.init_process_group("nccl" if nccl else "gloo", None, patience, size, rank, store)
+    mine = _devices(device, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))[local_rank]
+    make_current(mine)
+    store, rank, size = next(dist.rendezvous("env://", timeout=options.patience))
+    store = dist.PrefixStore(_agree_on_attempt(store, rank, size, options.patience), store)
+    init_default_group(store, rank, size, mine, options)
     atexit.register(_disconnect)
-    return World(mine, nccl, options).backend
+    return World(mine, options).backend
+
+
+def _join_existing_group(device: torch.device | str | None, options: Options) -> Backend:
+    default: Any = dist.group.WORLD
+    is_any_gpu = str(device) == "cuda" if device else "nccl" in dist.get_backend_config()
+    if is_any_gpu:
+        device = default.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+    (mine,) = _devices(device or "cpu", 1)
+    make_current(mine)
+    world = World(mine, options)
+    if is_any_gpu and not world.has_own_gpus:
+        raise ValueError(
+            "Several ranks are on one GPU. Call torch.cuda.set_device(local_rank) before connect(), or "
+            f"pass device='{mine}' to share it."
+        )
+    return world.backend
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> str:
@@ -139,12 +145,6 @@ def _disconnect() -> None:
     # After an uncaught exception, this would wait for NCCL calls that no peer will join.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
-
-
-def _options(timeout: float, shared_memory: bool, check_calls: bool) -> Options:
-    if not isinstance(timeout, int | float) or not 0 < timeout <= _LONGEST_TIMEOUT:
-        raise ValueError(f"timeout must be seconds, above 0 and up to {_LONGEST_TIMEOUT:g}, not {timeout!r}.")
-    return Options(timeout, shared_memory, check_calls)
 
 
 def _devices(device: torch.device | str | None, ranks: int) -> list[torch.device]:

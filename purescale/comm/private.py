@@ -1,22 +1,11 @@
 """The private torch names that this package needs, each with its reason."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
-import torch
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d
-
-
-def untransformed() -> AbstractContextManager[None]:
-    """Step outside torch.func's transforms, where new tensors have no storage and old ones are frozen."""
-    return torch._C._DisableFuncTorch()  # type: ignore[no-any-return,unused-ignore]
-
-
-def in_transform() -> bool:
-    """Whether a torch.func transform is running, so that what cannot follow it may say so."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def count_groups() -> int:

@@ -5,13 +5,13 @@ import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from subprocess import Popen
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ from purescale.comm.supervisor import LOOPBACK, Job, Report, dumps, loads
 _GRACE_SECONDS = 2.0
 # Ctrl-C reaches the whole process group. The caller alone answers it, by ending the rest.
 _SUPERVISOR = """
-import json, signal, sys
+import gc, json, signal, sys
+gc.disable()  # Importing torch makes many objects and little garbage.
 signal.signal(signal.SIGINT, lambda *_: None)
 descriptor, caller, sys.path[:], sys.argv[:] = json.loads(sys.argv[1])
 from purescale.comm.supervisor import supervise
@@ -39,7 +40,6 @@ def run_processes(
     args: Sequence[Any],
     seeds: list[int],
     devices: list[torch.device],
-    nccl: bool,
     options: Options,
 ) -> list[Any]:
     """Run `fn(backend, *args)` in a process for each device."""
@@ -59,7 +59,7 @@ def run_processes(
         far = [end.fileno() for _, end in pipes]
         start = json.dumps([far[0], os.getpid(), list(map(str, sys.path)), sys.argv])
         print(end="", flush=True)  # so that the caller's output stays ahead of the ranks'
-        supervisor = subprocess.Popen(
+        supervisor = Popen(
             [sys.executable, "-P", "-c", _SUPERVISOR, start], pass_fds=far, env=_environment(len(devices))
         )
         stack.callback(supervisor.wait)
@@ -67,7 +67,7 @@ def run_processes(
         for _, end in pipes:
             end.close()
         store = _loopback_store()
-        job = Job(work, devices, nccl, seeds, torch.get_default_dtype(), options, store.port, far[1:])
+        job = Job(work, devices, seeds, torch.get_default_dtype(), options, store.port, far[1:])
         with _forwarding_sigterm(supervisor):
             with suppress(ConnectionError):  # A supervisor that could not start is reported below.
                 control.send(job)
@@ -103,7 +103,7 @@ def _loopback_store() -> dist.TCPStore:
 
 
 @contextmanager
-def _forwarding_sigterm(supervisor: "subprocess.Popen[bytes]") -> Iterator[None]:
+def _forwarding_sigterm(supervisor: "Popen[bytes]") -> Iterator[None]:
     """Let the ranks answer SIGTERM. If they do not live through it, neither does a caller with no handler."""
     previous = signal.getsignal(signal.SIGTERM)
     if threading.current_thread() is not threading.main_thread() or previous is None:

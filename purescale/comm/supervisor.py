@@ -12,7 +12,6 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from purescale.comm.distributed import MIN_SETUP_SECONDS, Options, World
+from purescale.comm.distributed import Options, World, init_default_group, make_current
 from purescale.comm.failure import PeerLost, describe_failure
 from purescale.comm.group import CollectiveError
 from purescale.comm.randomness import seed_generators
@@ -33,7 +32,6 @@ _CHECK_SECONDS = 0.02
 class Job:
     work: bytes  # the function and its arguments
     devices: list[torch.device]
-    nccl: bool
     seeds: list[int]
     default_dtype: torch.dtype
     options: Options
@@ -74,6 +72,7 @@ def supervise(descriptor: int, caller: int) -> None:
         with suppress(EOFError, OSError):
             job: Job = control.recv()
             gc.freeze()  # so that the ranks' collectors do not copy every shared page
+            gc.enable()
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             for rank, line in enumerate(job.lines):
                 process = multiprocessing.get_context("fork").Process(target=_live, args=(job, rank, control))
@@ -127,23 +126,20 @@ def _end_with_caller(line: Connection) -> None:
 
 def _run(job: Job, rank: int) -> bytes:
     device = job.devices[rank]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    make_current(device)
     torch.set_default_dtype(job.default_dtype)
     fn, args = loads(job.work)
     job.work = b""
-    patience = timedelta(seconds=max(job.options.timeout, MIN_SETUP_SECONDS))
-    store = dist.TCPStore(LOOPBACK, job.store_port, timeout=patience)
-    size = len(job.devices)
-    dist.init_process_group("nccl" if job.nccl else "gloo", None, patience, size, rank, store)
-    world = World(device, job.nccl, job.options)
+    store = dist.TCPStore(LOOPBACK, job.store_port, timeout=job.options.patience)
+    init_default_group(store, rank, len(job.devices), device, job.options)
+    world = World(device, job.options)
     seed_generators(job.seeds[rank], device)
     result = fn(world.backend, *args)
     world.finish()
     if device.type == "cuda":
         torch.cuda.synchronize()
-    if job.nccl and dist.is_initialized():
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
     try:
         return dumps(result)
     except Exception as error:

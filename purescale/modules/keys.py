@@ -8,7 +8,7 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from purescale.modules.private import untransformed
+from purescale.trees.private import untransformed
 
 
 def fold_key(key: int, *parts: int | str) -> int:

@@ -1,7 +1,5 @@
 """The private names that this package needs. tests/modules/test_private.py holds what we assume of them."""
 
-from contextlib import AbstractContextManager
-
 import torch
 from torch import Tensor, nn
 
@@ -35,8 +33,3 @@ def in_forward_mode() -> bool:
 def saved_tensor_hooks_allowed() -> bool:
     """False under `torch.func.grad`, also inside a Function's forward, where no transform is running."""
     return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
-
-
-def untransformed() -> AbstractContextManager[None]:
-    """Step outside torch.func's transforms, under which a generator's state cannot be read or set."""
-    return torch._C._DisableFuncTorch()  # type: ignore[no-any-return,unused-ignore]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from purescale.comm.private import in_transform
+from purescale.trees.private import is_transformed
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, counts: Sequence[int], bias: Tensor | None = None) -> Tensor:
@@ -30,7 +30,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Sequence[int], bias: Te
             f"({len(counts)}, out, in) and a bias of ({len(counts)}, out). It got {tuple(rows.shape)}, "
             f"{tuple(weight.shape)} and {None if bias is None else tuple(bias.shape)}."
         )
-    if in_transform():
+    if is_transformed():
         biases = [None] * len(counts) if bias is None else bias.unbind()
         return torch.cat(list(map(F.linear, rows.split(counts), weight.unbind(), biases)))
     if torch.is_autocast_enabled(rows.device.type) and rows.dtype != torch.float64:

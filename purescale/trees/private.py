@@ -1,5 +1,6 @@
 """The private names that this package needs. tests/trees/test_private.py holds what we assume of them."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import optree
@@ -42,3 +43,8 @@ def count_tensors_on(storage: torch.UntypedStorage) -> int:
 def is_transformed() -> bool:
     """Whether the caller runs under a torch.func transform, which torch has no public test for."""
     return bool(torch._C._are_functorch_transforms_active())
+
+
+def untransformed() -> AbstractContextManager[None]:
+    """Step outside torch.func's transforms, where new tensors have no storage and old ones are frozen."""
+    return torch._C._DisableFuncTorch()  # type: ignore[no-any-return,unused-ignore]

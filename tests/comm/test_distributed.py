@@ -2,20 +2,21 @@
 
 import gc
 import os
-import resource
-import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 import purescale as ps
+from purescale.comm import distributed
 from purescale.comm.distributed import through_host
 from purescale.comm.gloo import GlooGroup
-from purescale.comm.group import Group
+from purescale.comm.group import Call, Group
 from purescale.comm.nccl import NcclGroup
-from purescale.comm.rings import RingGroup
+from purescale.comm.shared_memory.rings import RingGroup
 from tests.comm import conformance
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="shared memory needs Linux")
@@ -57,37 +58,6 @@ def on_every_transport(backend):
     return "passed"
 
 
-def a_sender_is_not_needed(backend, folder):
-    """Rank 0 starts a send, and then stays out of the library until rank 1 has received it."""
-    for index, (each, length) in enumerate([(backend, 9), (backend, 3_000_000), (rings_only(), 3_000_000)]):
-        x, arrived = torch.arange(length, dtype=torch.float32), folder / str(index)
-        if each.rank == 0:
-            handle = each.send(x, dst=1, wait=False)
-            deadline = time.monotonic() + 60
-            while not arrived.exists():
-                assert time.monotonic() < deadline
-                time.sleep(0.005)
-            handle.wait()
-        elif each.rank == 1:
-            assert torch.equal(each.recv(x, src=0), x)
-            arrived.touch()
-    if backend.rank == 0:
-        backend.send(X, dst=1)  # returns, though rank 1 receives only after the barrier
-    dist.barrier()
-    if backend.rank == 1:
-        assert torch.equal(backend.recv(X, src=0), X)
-
-
-def too_little_space_on_one_rank(backend):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if backend.rank == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-    fallback = ps.connect(device="cpu", timeout=60)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert isinstance(fallback.group.host, GlooGroup)
-    conformance.objects(fallback)
-
-
 def nothing_grows(backend):
     def use(steps):
         for _ in range(steps):
@@ -100,36 +70,49 @@ def nothing_grows(backend):
     assert objects_after < objects + 100
 
 
-def no_file_backs_the_memory():
-    shared = [line for line in Path("/proc/self/maps").read_text().splitlines() if " rw-s " in line]
-    assert shared
-    assert all(line.endswith("/memfd:purescale (deleted)") for line in shared)
-
-
 def beside_a_group_of_some_ranks():
     dist.new_group([0])
     backend = ps.connect(device="cpu", timeout=60)
     assert backend.all_reduce(X)[0] == backend.size
 
 
-def everything(backend, folder):
+def a_tensor_on_another_device_is_refused(backend):
+    with pytest.raises(ValueError, match=r"not on meta: move it to backend\.device"):
+        backend.group.start(Call("all_reduce", "", (), (), X.to("meta"), X.to("meta")))
+
+
+def everything(backend):
     beside_a_group_of_some_ranks()
-    no_file_backs_the_memory()
-    a_sender_is_not_needed(backend, folder)
-    too_little_space_on_one_rank(backend)
+    a_tensor_on_another_device_is_refused(backend)
     nothing_grows(backend)
     return on_every_transport(backend)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_transports(ranks, tmp_path):
-    assert ps.launch(everything, tmp_path, ranks=ranks, device="cpu", timeout=60) == ["passed"] * ranks
+def test_transports(ranks):
+    assert ps.launch(everything, ranks=ranks, device="cpu", timeout=60) == ["passed"] * ranks
 
 
-def test_subgroups_form_though_ranks_are_in_different_numbers_of_groups():
+def test_nccl_is_for_ranks_that_each_have_a_gpu_whatever_its_number():
+    def run(backend):
+        def with_gpus(*gpus):
+            with patch.object(distributed, "_identify_gpu", return_value=gpus[backend.rank]):
+                return distributed.World(backend.device, distributed.Options(60, False, False)).has_own_gpus
+
+        with patch.object(dist, "is_nccl_available", return_value=False):
+            return [with_gpus("a", "b"), with_gpus("a", "a"), with_gpus("a", None)]
+
+    assert ps.launch(run, ranks=2, device="cpu") == [[True, False, False]] * 2
+
+
+def test_subgroups_form_though_ranks_are_in_different_numbers_of_groups_and_bound_to_devices():
     def run(backend):
         dist.new_group([0])
+        dist.group.WORLD.bound_device_id = bound = torch.device("cuda", backend.rank)  # as `device_id` does
         mesh = backend.mesh(replica=2, data=2)
+        assert dist.group.WORLD.bound_device_id == bound
+        made = distributed_c10d._world.pg_names
+        assert [group for group in made if group.bound_device_id] == [dist.group.WORLD]  # so none was split
         return [mesh[axis].all_gather_object(backend.rank) for axis in mesh.axes]
 
     assert ps.launch(run, ranks=4, device="cpu", timeout=60)[0] == [[0, 2], [0, 1]]

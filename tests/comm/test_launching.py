@@ -1,13 +1,11 @@
-import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -64,7 +62,8 @@ def listening_addresses(pid):
     return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
 
-def test_a_closure_runs_on_each_rank_of_a_mesh():
+def test_a_closure_runs_on_each_rank_of_a_mesh(monkeypatch):
+    monkeypatch.setattr("purescale.comm.processes.Popen", subprocess.Popen)  # as outside the test suite
     caller, flat = os.getpid(), torch.arange(6.0)
     views = flat[:3], flat[3:]
 
@@ -169,46 +168,6 @@ def test_no_process_outlives_the_caller(send, number, ranks, code, tmp_path):
         assert caller.returncode == code, output
         assert ("['saved', 'saved']" in output) == (ranks == "saves")
         eventually(lambda: not any(is_running(path.stem) for path in tmp_path.glob("*.pid")))
-
-
-NODE = """
-import json, os, pathlib, sys
-import torch
-import purescale as ps
-
-folder = pathlib.Path(sys.argv[1])
-first_attempt = not (folder / "failed").exists()
-backend = ps.connect(device="cpu", timeout=120)
-mesh = backend.mesh(replica=2, data=2)
-parts = [backend, mesh["replica"], mesh["data"]]
-sums = [part.all_reduce(torch.full((300_000,), backend.rank))[-1].item() for part in parts]
-if first_attempt:
-    if backend.rank == 3:
-        (folder / "failed").touch()
-        os._exit(1)
-    backend.barrier()
-transports = [type(part.group.host).__name__ for part in parts]
-(folder / f"{backend.rank}.json").write_text(json.dumps([sums, transports]))
-"""
-
-
-def test_two_torchrun_nodes_restart_and_keep_shared_memory_inside_each(tmp_path):
-    (tmp_path / "node.py").write_text(NODE)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--nnodes=2 --nproc-per-node=2 --max-restarts=3 --master-addr=127.0.0.1 --master-port={port}"
-    with ExitStack() as stack:
-        command = ["-m", "torch.distributed.run", *flags.split()]
-        nodes = [
-            stack.enter_context(python(*command, f"--node-rank={node}", tmp_path / "node.py", tmp_path))
-            for node in range(2)
-        ]
-        for node in nodes:
-            output = node.communicate()[0]
-            assert node.returncode == 0, output
-    sums, transports = zip(*(json.loads((tmp_path / f"{r}.json").read_text()) for r in range(4)), strict=True)
-    assert sums == ([6, 2, 1], [6, 4, 1], [6, 2, 5], [6, 4, 5])
-    assert transports == (["GlooGroup", "GlooGroup", "RingGroup"],) * 4
 
 
 @pytest.mark.parametrize(

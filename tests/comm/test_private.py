@@ -1,21 +1,7 @@
 import torch
-from torch.func import grad, jvp
+from torch.func import jvp
 
 import purescale as ps
-from purescale.comm.private import in_transform, untransformed
-
-
-def test_untransformed_steps_outside_and_back():
-    captured, seen = torch.zeros(1), []
-
-    def loss(x):
-        with untransformed():
-            captured.add_(torch.ones(1).numpy().item())
-        seen.append(in_transform())
-        return 3 * x
-
-    assert grad(loss)(torch.ones(())) == 3
-    assert (captured.item(), seen, in_transform()) == (1, [True], False)
 
 
 def test_a_rank_keeps_its_tangents_when_another_leaves_jvp():

@@ -22,12 +22,10 @@ def test_the_version_counts_writes_through_views():
     assert private.version(tensor) == before + 1
 
 
-def test_transforms_can_be_told_apart_and_left():
+def test_transforms_can_be_told_apart():
     seen = []
 
     def look(x):
-        with private.untransformed():
-            torch.set_rng_state(torch.get_rng_state())
         seen.append((private.in_forward_mode(), private.saved_tensor_hooks_allowed()))
         return x
 

@@ -2,7 +2,7 @@ import optree
 import torch
 
 import purescale as ps
-from purescale.trees.private import count_tensors_on, is_transformed
+from purescale.trees.private import count_tensors_on, is_transformed, untransformed
 
 
 def test_nodes_work_with_bare_optree_and_torch_func():
@@ -30,3 +30,17 @@ def test_transforms_are_noticed():
     torch.func.vmap(lambda x: seen.append(is_transformed()) or x)(torch.zeros(1))
     assert seen == [True]
     assert not is_transformed()
+
+
+def test_untransformed_steps_outside_and_back():
+    captured, seen = torch.zeros(1), []
+
+    def loss(x):
+        with untransformed():
+            captured.add_(torch.ones(1).numpy().item())
+            torch.set_rng_state(torch.get_rng_state())
+        seen.append(is_transformed())
+        return 3 * x
+
+    assert torch.func.grad(loss)(torch.ones(())) == 3
+    assert (captured.item(), seen) == (1, [True])

@@ -9,13 +9,14 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from purescale.comm.channel import Channel
 from purescale.comm.failure import lost_peer, mismatch, timed_out
 from purescale.comm.group import Call, CollectiveError, Group, Wait
 from purescale.comm.reduction import ONE_ROUND_BYTES, rounds
-from purescale.comm.streams import Receive, Reduce, Send, Stream
+from purescale.comm.shared_memory.channel import Channel
+from purescale.comm.shared_memory.streams import Receive, Reduce, Send, Stream
 
 # A peer is often just about to answer, and falling asleep costs more than this.
 _SPIN_SECONDS = 300e-6
@@ -52,12 +53,12 @@ class _Link:
         while self.lent and self.lent[0][0] <= self.channel.freed:
             self.lent.popleft()[1].done = True
 
-    def holds_up(self, streams: Sequence[Stream]) -> bool:
-        """Whether any of `streams` needs the peer to act."""
+    def held_up(self) -> list[Stream]:
+        """The streams that need the peer to act."""
         waiting: list[Stream] = [stream for _, stream in self.lent]
         waiting += [] if self.channel.has_room else self.sends
         waiting += [] if self.channel.arrived else self.recvs
-        return any(stream in streams for stream in waiting)
+        return waiting
 
 
 class RingGroup(Group):
@@ -74,14 +75,15 @@ class RingGroup(Group):
         for descriptor in self._by_descriptor:
             self._poll.register(descriptor, select.POLLIN)
         self._failure: CollectiveError | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_at_work = False
         threading.Thread(target=self._help, args=(bell,), daemon=True, name="purescale-rings").start()
 
     def start(self, call: Call) -> Wait:
         streams: list[Stream] = []
         recvs: list[Receive] = []
         buffered = _BUFFERED_SEND_BYTES if call.kind == "exchange" else ONE_ROUND_BYTES
-        with self._lock:
+        with self._at_work():
             for step in rounds(call, self.rank):
                 sends = [Send(step, x, self.lends and x.nbytes > buffered, recvs) for _, x in step.sends]
                 if step.own is None:
@@ -99,36 +101,61 @@ class RingGroup(Group):
     def _wait(self, call: Call, streams: list[Stream]) -> None:
         began = last_news = time.monotonic()
         nap = 0
-        with self._lock:
-            while not all(stream.done for stream in streams):
+        with self._at_work():
+            while not self._failure and not all(stream.done for stream in streams):
                 if self._listen(nap):
                     self._move()
                     last_news, nap = time.monotonic(), 0
                 elif time.monotonic() - last_news < _SPIN_SECONDS:
                     os.sched_yield()
                 else:
-                    self._raise_if_hopeless(call, streams, time.monotonic() - began > self._timeout)
+                    self._fail_if_hopeless(call, streams, time.monotonic() - began > self._timeout)
                     for link in self._links:
-                        link.channel.wake_peer(bool(link.sends or link.lent))
+                        # In a long wait, what a peer has not taken from a third rank may be the cause.
+                        link.channel.wake_peer(bool(link.sends or link.lent) or nap == _LONGEST_NAP_MS)
                     nap = min(2 * nap + 1, _LONGEST_NAP_MS)
-
-    def _raise_if_hopeless(self, call: Call, streams: list[Stream], expired: bool) -> None:
-        """A failure is final, so that nothing is written to tensors whose wait has raised."""
-        late = [link for link in self._links if (expired or link.channel.closed) and link.holds_up(streams)]
-        if gone := [link.peer for link in late if link.channel.closed]:
-            self._failure = self._failure or lost_peer(gone[0], call.describe(self.ranks))
-        elif expired:
-            peers = [link.peer for link in late or self._links]
-            self._failure = self._failure or timed_out(peers, call.describe(self.ranks), self._timeout)
         if self._failure:
             raise self._failure
+
+    def _fail_if_hopeless(self, call: Call, streams: list[Stream], expired: bool) -> None:
+        if gone := [link.peer for link in self._links if link.channel.closed and link.held_up()]:
+            self._fail(lost_peer(gone[0], call.describe(self.ranks)))
+        elif expired:
+            late = [link for link in self._links if not set(streams).isdisjoint(link.held_up())]
+            peers = [link.peer for link in late or self._links]
+            self._fail(timed_out(peers, call.describe(self.ranks), self._timeout))
+
+    def _fail(self, error: CollectiveError) -> None:
+        """A failure is final, so that the tensors of a wait that has raised are neither written nor read."""
+        self._failure = self._failure or error
+        for link in self._links:
+            link.channel.hang_up()
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        """Have the channels to oneself. An exception in here may leave a piece half moved."""
+        with self._lock:
+            if self._is_at_work:
+                raise CollectiveError(
+                    "A call began inside another, as from a signal handler. Let the handler set a flag, and "
+                    "communicate between steps."
+                )
+            try:
+                self._is_at_work = True
+                yield
+            except BaseException as error:
+                self._fail(CollectiveError(f"A call was cut short by {error!r}, so no more can be made."))
+                raise
+            finally:
+                self._is_at_work = False
 
     def _help(self, bell: int) -> None:
         while os.eventfd_read(bell):
             # If the rank itself is at work here, leave it: a peer that still waits rings again.
             if self._lock.acquire(blocking=False):
                 try:
-                    self._move()
+                    with self._at_work():
+                        self._move()
                 finally:
                     self._lock.release()
 
@@ -148,7 +175,8 @@ class RingGroup(Group):
             for link in self._links:
                 moved |= bool(link.sends) and link.send_piece()
             for link in self._links:
-                moved |= bool(link.recvs and link.channel.arrived) and self._receive_piece(link)
+                if link.recvs and link.channel.arrived and not self._failure:
+                    moved |= self._receive_piece(link)
             if not moved and not self._listen(0):
                 break
         unsent = any(link.sends for link in self._links)
@@ -162,18 +190,21 @@ class RingGroup(Group):
         for source in ready:
             if (theirs := source.channel.arrived[0].signature) != stream.signature:
                 sent, expected = (text.decode(errors="replace") for text in (theirs, stream.signature))
-                self._failure = CollectiveError(mismatch(source.peer, sent, self.ranks[self.rank], expected))
+                self._fail(CollectiveError(mismatch(source.peer, sent, self.ranks[self.rank], expected)))
                 return False
         try:
             if len(ready) < len(sources) or not stream.read_piece([source.channel for source in sources]):
                 return False
-        except ProcessLookupError:
-            return False  # The lender has ended, as its socket is about to show.
+        except ProcessLookupError as error:
+            gone = next(source for source in sources if source.channel.pid == error.filename)
+            self._fail(lost_peer(gone.peer, stream.call.describe(self.ranks)))
+            return False
         except (OSError, RuntimeError) as error:
-            self._failure = CollectiveError(f"Cannot do {stream.call.describe(self.ranks)}: {error}")
+            self._fail(CollectiveError(f"Cannot do {stream.call.describe(self.ranks)}: {error}"))
             return False
         for source in sources:
-            source.channel.consume()
+            if not source.channel.consume():
+                self._fail(lost_peer(source.peer, stream.call.describe(self.ranks)))
             if stream.done:
                 source.recvs.popleft()
         return True

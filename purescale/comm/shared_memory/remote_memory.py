@@ -17,11 +17,14 @@ def _process_vm_readv() -> Any:
 
 
 def read_remote(pid: int, source: int, target: int, length: int) -> None:
-    """Copy `length` bytes from address `source` of process `pid` to address `target` here."""
+    """Copy `length` bytes from address `source` of process `pid` to address `target` here.
+
+    An OSError has `pid` as its `filename`.
+    """
     while length:
         count = _process_vm_readv()(pid, _Span(target, length), 1, _Span(source, length), 1, 0)
         if count <= 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), pid)
         source, target, length = source + count, target + count, length - count
 
 

@@ -11,13 +11,13 @@ import socket
 import struct
 import zlib
 from collections import deque
-from itertools import takewhile
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from purescale.comm.remote_memory import read_remote
+from purescale.comm.shared_memory.remote_memory import read_remote
 
 SLOTS = 16
 _HEADER = mmap.PAGESIZE
@@ -62,7 +62,7 @@ class Channel:
         self.freed = 0  # how many of the pieces written the peer is known to have consumed
         self._consumed = self._announced = 0
         self._bell = bell
-        self._pid = pid
+        self.pid = pid
         self._outgoing, self._incoming = mmap.mmap(outgoing, 0), mmap.mmap(incoming, 0)
         self.slot_bytes = (len(self._outgoing) - _HEADER) // SLOTS
         self._out_address, self._in_address = (
@@ -70,6 +70,8 @@ class Channel:
             for ring in (self._outgoing, self._incoming)
         )
         self._typed_slots: dict[torch.dtype, tuple[Tensor, ...]] = {}
+        # A child, such as a data loader's worker, would keep the line open after this process has died.
+        os.register_at_fork(after_in_child=line.close)
 
     def read_notices(self) -> None:
         while True:
@@ -81,8 +83,6 @@ class Channel:
                 continue  # Reported ahead of the notices that the peer sent before it ended.
             if not notice:
                 self.closed = True
-                # What it lent has gone with it.
-                self.arrived = deque(takewhile(lambda piece: not piece.lent_at, self.arrived))
                 return
             self.freed, lent_at = _NOTICE.unpack_from(notice)
             if len(notice) > _NOTICE.size:
@@ -105,7 +105,7 @@ class Channel:
     def read(self, address: int, length: int, offset: int = 0) -> None:
         """Copy to `address` from the oldest piece."""
         if lent_at := self.arrived[0].lent_at:
-            read_remote(self._pid, lent_at + offset, address, length)
+            read_remote(self.pid, lent_at + offset, address, length)
         else:
             ctypes.memmove(address, self._in_address + self._consumed % SLOTS * self.slot_bytes, length)
 
@@ -117,24 +117,34 @@ class Channel:
                 self._typed_slots[dtype] = ring.chunk(SLOTS)
         return self._typed_slots[dtype][self._consumed % SLOTS]
 
-    def consume(self) -> None:
+    def consume(self) -> bool:
+        """Let go of the oldest piece. False if its lender has hung up, and so may have changed it."""
         piece = self.arrived.popleft()
         self._consumed += 1
-        if piece.lent_at or self._consumed - self._announced >= SLOTS // 4:
+        if piece.lent_at:
+            return self._notify(b"")
+        if self._consumed - self._announced >= SLOTS // 4:
             self._notify(b"")
+        return True
 
-    def _notify(self, signature: bytes, lent_at: int = 0) -> None:
+    def _notify(self, signature: bytes, lent_at: int = 0) -> bool:
         self._announced = self._consumed
         try:
             self.line.send(_NOTICE.pack(self._consumed, lent_at) + signature, socket.MSG_NOSIGNAL)
         except ConnectionError:
-            return  # That the peer has ended shows when its notices are read.
+            return False  # That the peer has ended also shows when its notices are read.
+        return True
+
+    def hang_up(self) -> None:
+        """Take back what is lent. The peer reads the notices so far, and then finds the line closed."""
+        with suppress(OSError):
+            self.line.shutdown(socket.SHUT_RDWR)
 
     def show_backlog(self, sends: bool, recvs: bool) -> None:
         """Tell the peer whether waking this process could move anything. It is only a hint."""
         self._outgoing[0], self._outgoing[1] = sends, recvs
 
-    def wake_peer(self, have_sends: bool) -> None:
-        """Wake the peer if it has left something unsent, or could take what this process has for it."""
-        if self._incoming[0] or (have_sends and self._incoming[1]):
+    def wake_peer(self, to_receive: bool) -> None:
+        """Wake the peer if it has left something unsent or, given `to_receive`, unreceived."""
+        if self._incoming[0] or (to_receive and self._incoming[1]):
             os.eventfd_write(self._bell, 1)

@@ -1,0 +1,1 @@
+"""The transport among the CPU ranks of one host."""
