@@ -18,7 +18,6 @@ from purescale.gradients.tally import Tally
 from purescale.gradients.workspace import Workspace
 from purescale.modules.keys import fold_key, seeded
 from purescale.sharding.axes import lone_backend, require_fit
-from purescale.trees.layout import Layout
 from purescale.trees.outline import PyTree, outline_of
 from purescale.trees.private import is_transformed
 from purescale.trees.sharded import Sharded
@@ -125,7 +124,7 @@ def _over_batch(
                         seed, closes = tally.seed(), [0] * (index == microbatches - 1)
                         with session.phase("backward", backward=True, closes=closes):
                             _backward(session, total, seed)
-            loss, correction = tally.finish(loss_dtype(space.layout))
+            loss, correction = tally.finish(space.layout.scalar_dtype)
             results = [loss]
             if differentiate:
                 grads = session.finish(correction)
@@ -137,12 +136,6 @@ def _over_batch(
         return results[0] if len(results) == 1 else tuple(results)
 
     return call
-
-
-def loss_dtype(layout: Layout) -> torch.dtype:
-    """Taken from the parameters, since a rank with no rows has no loss to take it from."""
-    is_wide = any(bucket.dtype in (torch.float64, torch.complex128) for bucket in layout.buckets)
-    return torch.float64 if is_wide else torch.float32
 
 
 def _call(loss_fn: Callable[..., Any], weights: PyTree, buffers: PyTree, batch: PyTree) -> tuple[Any, PyTree]:

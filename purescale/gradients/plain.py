@@ -6,13 +6,11 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.sharding.agreement import require_same_layout
 from purescale.sharding.axes import axes_of
-from purescale.sharding.planning import plan_buckets
+from purescale.sharding.planning import SMALL_BUCKET_BYTES, plan_buckets
 from purescale.sharding.units import assign_units
 from purescale.trees.layout import Layout
 from purescale.trees.outline import Outline, PyTree
 from purescale.trees.sharded import Sharded, bucket_leaves
-
-_SMALL = 2**18  # Bytes. Smaller tensors are copied into shared buckets, and larger ones used where they lie.
 
 
 def plain_layout(outline: Outline, tensors: dict[str, Tensor], backend: Backend) -> Layout:
@@ -32,7 +30,9 @@ def plain_layout(outline: Outline, tensors: dict[str, Tensor], backend: Backend)
     axes = axes_of(backend, pipeline=False)
     if dict(axes).get("pipe", 1) > 1:
         raise ValueError("this mesh has a pipe axis; use ps.pipeline, or pass the mesh's other axes")
-    buckets = plan_buckets(outline, {}, zero=0, units=assign_units(outline, None), bucket_bytes=_SMALL)
+    # A tensor with a bucket of its own is used where it lies, and the others are copied in each call.
+    units = assign_units(outline, None)
+    buckets = plan_buckets(outline, {}, zero=0, units=units, bucket_bytes=SMALL_BUCKET_BYTES)
     layout = Layout(outline, buckets, axes, backend.rank, zero=0)
     require_same_layout(layout, backend)
     if backend.size > 1:
@@ -47,9 +47,9 @@ def as_sharded(layout: Layout, tensors: dict[str, Tensor]) -> Sharded:
 
 def as_plain(grads: Sharded) -> PyTree:
     values = {
-        entry.path: leaf[entry.start : entry.stop].view(entry.shape).detach()
+        entry.path: view.detach()
         for bucket, leaf in bucket_leaves(grads)
-        for entry in bucket.entries
+        for entry, view in zip(bucket.entries, bucket.views(leaf), strict=True)
     }
     return grads.layout.outline.build(values)
 

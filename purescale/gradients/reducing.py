@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class Reducer:
         self._in_flight: deque[tuple[int, Handle[None], _Steps]] = deque()
         self._size_in_flight = 0
         # Waiting sooner than the memory requires would only tie the ranks together.
-        is_bounded = space.layout.zero >= 2 or space.streams_weights
+        is_bounded = space.layout.zero >= 1 or space.streams_weights
         sizes = [sum(map(space.padded_size, unit.buckets)) for unit in space.units]
         blocks = [size for size, unit in zip(sizes, space.units, strict=True) if unit.path]
         self._limit = max(blocks or sizes, default=0) if is_bounded else sum(sizes)
@@ -53,26 +53,24 @@ class Reducer:
         if not (grads := self._fresh.pop(index, None)):
             return
         bucket, size = self._buckets[index], self._space.padded_size(index)
-        whole, is_new = grads[0], index not in self._local
-        fills_bucket = len(grads) == 1 and whole is not None and whole.numel() == size
-        if is_new and fills_bucket and whole is not None and _is_plain(whole, bucket.dtype):
-            self._local[index] = whole.view(-1).detach()
+        if index in self._local:
+            flat = self.local(index)
+            for entry, grad in zip(bucket.entries, grads, strict=True):
+                if grad is not None:
+                    entry.view(flat).add_(grad)
             return
-        flat = (
-            self._buffer(index, size, bucket.dtype) if is_new else self._writable(index, self._local[index])
-        )
-        for entry, grad in zip(bucket.entries, grads, strict=True):
-            target = flat[entry.start : entry.stop].view(entry.shape)
-            if is_new and grad is not None and not grad.is_sparse:
-                target.copy_(grad)
-                continue
-            if is_new:
-                target.zero_()
-            if grad is not None:
-                target.add_(grad)
-        if is_new and bucket.entries[-1].stop < size:
-            flat[bucket.entries[-1].stop :].zero_()
-        self._local[index] = flat
+        device, dtype = self._space.backend.device, bucket.compute_dtype
+        zeros = partial(torch.zeros, dtype=dtype, device=device)
+        parts = [
+            zeros(entry.stop - entry.start) if grad is None else grad.to_dense().reshape(-1)
+            for entry, grad in zip(bucket.entries, grads, strict=True)
+        ]
+        if padding := size - bucket.entries[-1].stop:
+            parts.append(zeros(padding))
+        if len(parts) == 1 and _is_plain(parts[0], bucket.dtype):
+            self._local[index] = parts[0].detach()
+        else:
+            self._local[index] = torch.cat(parts, out=self._buffer(index, size, bucket.dtype))
 
     def local(self, index: int) -> Tensor:
         """The bucket's flat buffer, which the caller may add to."""
@@ -206,5 +204,5 @@ class Reducer:
 
 
 def _is_plain(grad: Tensor, dtype: torch.dtype) -> bool:
-    is_lazy = type(grad) is not Tensor or grad.is_sparse or grad.is_conj() or grad.is_neg()
+    is_lazy = type(grad) is not Tensor or grad.is_conj() or grad.is_neg()
     return not is_lazy and grad.dtype == dtype and grad.is_contiguous()

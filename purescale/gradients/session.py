@@ -179,16 +179,11 @@ class Session:
 
     def _views(self, index: int, bucket: Bucket) -> tuple[Tensor, ...]:
         if self._streamer is None:
-            flat = self._buffers[index][0]
-        else:
-            flat = torch.empty(bucket.entries[-1].stop, dtype=bucket.compute_dtype, device="meta")
-        views = tuple(flat[entry.start : entry.stop].view(entry.shape) for entry in bucket.entries)
-        if self._streamer is None:
-            return views
+            return bucket.views(self._buffers[index][0])
         fetch, device = partial(self._streamer.fetch, index), self._space.backend.device
         return tuple(
             Placeholder.of(entry.path, view, fetch, device)
-            for entry, view in zip(bucket.entries, views, strict=True)
+            for entry, view in zip(bucket.entries, self._space.meta_views[index], strict=True)
         )
 
     def _stages(self, bucket: Bucket) -> list[int]:

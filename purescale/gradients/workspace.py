@@ -2,7 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from functools import cached_property
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from purescale.comm.backend import Backend
 from purescale.comm.group import Group
@@ -40,6 +44,14 @@ class Workspace:
             members[bucket.unit, bucket.stages].append(index)
         self.units = [Unit(path, stages, buckets) for (path, stages), buckets in members.items()]
         self.unit_of = {index: number for number, unit in enumerate(self.units) for index in unit.buckets}
+
+    @cached_property
+    def meta_views(self) -> list[tuple[Tensor, ...]]:
+        """For each bucket, meta tensors that lie in a buffer as its gathered weights do."""
+        return [
+            bucket.views(torch.empty(self.padded_size(index), dtype=bucket.compute_dtype, device="meta"))
+            for index, bucket in enumerate(self.layout.held)
+        ]
 
     def padded_size(self, index: int) -> int:
         return self.layout.held[index].chunk * self.shard_groups[index].size

@@ -12,7 +12,6 @@ from torch import Tensor
 from purescale.comm import Backend, CollectiveError
 from purescale.gradients.batches import Microbatches
 from purescale.gradients.buffers import from_first_rank
-from purescale.gradients.functions import loss_dtype
 from purescale.gradients.placeholders import materialise
 from purescale.gradients.tally import Tally
 from purescale.modules.keys import fold_key, seeded
@@ -196,7 +195,7 @@ class Interpreter:
         self._losses[update] += 1
         if self._losses[update] == setting.microbatches:
             del self._losses[update]
-            message = message_of(tally.finish(loss_dtype(self.layout)))
+            message = message_of(tally.finish(self.layout.scalar_dtype))
             self._mail |= {Address("result", device, update): message for device in range(setting.pipe.size)}
 
     def _backward(self, action: Action) -> None:

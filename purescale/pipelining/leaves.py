@@ -47,7 +47,7 @@ class Leaves:
     def add(self, path: str, add: Callable[[Tensor], object]) -> None:
         """Have `add` add to this weight's gradient in place."""
         index, entry = self._places[path]
-        add(self.session.local_sum(index)[entry.start : entry.stop].view(entry.shape))
+        add(entry.view(self.session.local_sum(index)))
         self._expected[index] -= 1
         if not self._expected[index]:
             self.session.offer(index)

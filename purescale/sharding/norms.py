@@ -46,10 +46,8 @@ def _sharded_norm(tree: Sharded, backend: Backend | None) -> Tensor:
         if layout.position(*(axis for axis in layout.copy_axes(bucket) if axis in axes)) == 0
         and layout.position("pipe") == layout.devices(bucket)[0]
     ]
-    # Taken from the layout, since a device may hold no leaf to take them from.
-    is_wide = any(bucket.dtype in (torch.float64, torch.complex128) for bucket in layout.buckets)
     device = tree.leaves[0].device if tree.leaves else "cpu" if layout.offload else backend.device
-    dtype = torch.float64 if is_wide else torch.float32
+    dtype = layout.scalar_dtype
     local = _combine(norms).to(dtype) if norms else torch.zeros((), dtype=dtype, device=device)
     peers = along(backend, layout, axes)
     return local if peers.size == 1 else vector_norm(peers.all_gather(local[None]))

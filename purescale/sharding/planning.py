@@ -13,7 +13,7 @@ from purescale.trees.layout import Bucket, Entry, Placement, shard_axes
 from purescale.trees.outline import Outline, natural_order
 from purescale.trees.params import class_name
 
-BUCKET_BYTES = 32 * 2**20
+SMALL_BUCKET_BYTES = 2**18
 _ALIGNMENT = 64  # Elements. Kernels are faster on aligned memory.
 # Their kernels want weights of the same type as the running statistics, which keep theirs.
 _FULL_PRECISION = {
@@ -41,16 +41,23 @@ class _Kind(NamedTuple):
     stages: tuple[int, ...]
 
 
+def default_bucket_bytes(device: torch.device, *, transfers: bool) -> int:
+    """Sharing a bucket costs a copy of each gradient, and saves transfers, which NCCL wants few and large."""
+    if not transfers:
+        return SMALL_BUCKET_BYTES
+    return 2**22 if device.type == "cpu" else 2**25
+
+
 def plan_buckets(
     outline: Outline,
     sizes: Mapping[str, int],
     *,
     zero: int,
     units: Mapping[str, str],
+    bucket_bytes: int,
     experts: frozenset[str] = frozenset(),
     placement: Placement | None = None,
     compute_dtype: torch.dtype | None = None,
-    bucket_bytes: int = BUCKET_BYTES,
 ) -> tuple[Bucket, ...]:
     """The buckets of all ranks, on a mesh whose axes have these sizes."""
     stages = {} if placement is None else _stages(outline, placement, sizes.get("pipe", 1))
@@ -80,7 +87,7 @@ def _fill(paths: list[str], shapes: Mapping[str, tuple[int, ...]], limit: int) -
     filled = 0
     for path in paths:
         size = math.prod(shapes[path])
-        if size >= limit:
+        if 2 * size > limit:
             yield [path]
             continue
         if filled + size > limit:

@@ -12,7 +12,7 @@ from purescale.modules.keys import fold_key, seeded
 from purescale.sharding.agreement import require_same_layout
 from purescale.sharding.axes import axes_of, lone_backend
 from purescale.sharding.cutting import fill
-from purescale.sharding.planning import BUCKET_BYTES, plan_buckets
+from purescale.sharding.planning import default_bucket_bytes, plan_buckets
 from purescale.sharding.units import assign_units
 from purescale.trees.layout import Bucket, Layout, Piece, Placement
 from purescale.trees.outline import Outline, PyTree, outline_of
@@ -37,7 +37,7 @@ def shard(
     compute_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     offload: bool = False,
-    bucket_bytes: int = BUCKET_BYTES,
+    bucket_bytes: int | None = None,
 ) -> Sharded:
     """This rank's part of `params`, always a copy. Every rank calls it, with the same tree and options.
 
@@ -60,7 +60,8 @@ def shard(
         compute_dtype: The type in which the loss sees floating weights. The shards keep their own.
         reduce_dtype: The type in which gradients travel between ranks; by default the shards' own.
         offload: Keep the shards in host memory, and stream them through the device.
-        bucket_bytes: The size at which a unit is split into several flat buffers.
+        bucket_bytes: The size at which a unit is split into several flat buffers. The default suits the
+            device and the number of ranks.
     """
     _check_options(params, zero, compute_dtype, reduce_dtype, bucket_bytes)
     outline, tensors = outline_of(params)
@@ -76,6 +77,7 @@ def shard(
         )
     if frozen is not None:
         outline = outline.freeze(select_parameters(frozen, outline, role="frozen"))
+    transfers = backend.size > 1 or offload
     buckets = plan_buckets(
         outline,
         axes,
@@ -84,7 +86,7 @@ def shard(
         experts=frozenset() if experts is None else select_parameters(experts, outline, role="experts"),
         placement=placement,
         compute_dtype=compute_dtype,
-        bucket_bytes=bucket_bytes,
+        bucket_bytes=bucket_bytes or default_bucket_bytes(backend.device, transfers=transfers),
     )
     devices = () if placement is None else tuple(placement.devices)
     layout = Layout(
@@ -102,7 +104,9 @@ def shard(
     return _scatter(layout, tensors, backend, init, seed)
 
 
-def _check_options(params: PyTree, zero: int, compute: object, reduce: object, bucket_bytes: int) -> None:
+def _check_options(
+    params: PyTree, zero: int, compute: object, reduce: object, bucket_bytes: int | None
+) -> None:
     leaves = optree.tree_leaves(params, is_leaf=lambda node: isinstance(node, Sharded))
     if any(isinstance(leaf, Sharded) for leaf in leaves):
         raise TypeError("these parameters are sharded already; call ps.unshard first")
@@ -115,7 +119,7 @@ def _check_options(params: PyTree, zero: int, compute: object, reduce: object, b
     for name, dtype in (("compute_dtype", compute), ("reduce_dtype", reduce)):
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"{name} must be a floating torch.dtype, such as torch.bfloat16, not {dtype!r}")
-    if bucket_bytes < 1:
+    if bucket_bytes is not None and bucket_bytes < 1:
         raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
 
 

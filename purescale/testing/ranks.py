@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from purescale.sharding.planning import BUCKET_BYTES
-
 
 class Layout(NamedTuple):
     """One way to train: the arguments of `backend.mesh`, and options of `shard` and `value_and_grad`."""
@@ -16,7 +14,7 @@ class Layout(NamedTuple):
     zero: int = 3
     microbatches: int = 1
     offload: bool = False
-    bucket_bytes: int = BUCKET_BYTES
+    bucket_bytes: int | None = None
 
     @property
     def ranks(self) -> int:
@@ -42,5 +40,5 @@ def layouts(*, max_ranks: int = 8, max_microbatches: int = 3) -> st.SearchStrate
         zero=st.integers(0, 3),
         microbatches=st.integers(1, max_microbatches),
         offload=st.booleans(),
-        bucket_bytes=st.sampled_from([BUCKET_BYTES, 100, 8]),
+        bucket_bytes=st.sampled_from([None, 100, 8]),
     )

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from purescale.trees.outline import Outline
 
@@ -31,6 +32,10 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     start: int
     stop: int
+
+    def view(self, flat: Tensor) -> Tensor:
+        """Its part of a whole buffer."""
+        return flat[self.start : self.stop].view(self.shape)
 
 
 class Piece(NamedTuple):
@@ -62,6 +67,10 @@ class Bucket:
     stages: tuple[int, ...]
     """The pipeline stages that read it; empty without a pipeline."""
 
+    def views(self, flat: Tensor) -> tuple[Tensor, ...]:
+        """Each parameter's part of a whole buffer."""
+        return tuple(entry.view(flat) for entry in self.entries)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -92,6 +101,12 @@ class Layout:
     def has_expert_axis(self) -> bool:
         """If so the model calls collectives, and each rank must run it even on no rows."""
         return "expert" in dict(self.axes)
+
+    @cached_property
+    def scalar_dtype(self) -> torch.dtype:
+        """The type of losses and norms. A rank may have no rows or no leaves to take it from."""
+        is_wide = any(bucket.dtype in (torch.float64, torch.complex128) for bucket in self.buckets)
+        return torch.float64 if is_wide else torch.float32
 
     def position(self, *axes: str, rank: int | None = None) -> int:
         """A rank's place among those that differ from it only along `axes`."""

@@ -1,5 +1,7 @@
 """What is sent, when it starts, and what is held meanwhile."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -154,3 +156,26 @@ def test_frozen_parameters_cost_no_gradient():
         assert [bool(block["w"].any()) for block in ps.unshard(grads, backend)["h"]] == [False] * 5 + [True]
 
     simulate(run, 2)
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_one_rank_keeps_a_large_gradient_where_autograd_left_it(zero):
+    addresses = []
+
+    def loss_fn(params, x):
+        params["weight"].register_hook(lambda grad: addresses.append(grad.data_ptr()))
+        return torch.nn.functional.linear(x, params["weight"], params["bias"]).mean()
+
+    params = ps.shard({"weight": torch.randn(256, 256), "bias": torch.randn(256)}, None, zero=zero)
+    _, grads = ps.value_and_grad(loss_fn)(params, torch.randn(2, 256))
+    assert addresses[0] in [leaf.data_ptr() for leaf in grads.leaves]
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_one_block_of_whole_gradients_is_in_flight(zero):
+    def run(backend):
+        ps.value_and_grad(make_loss(), backend)(ps.shard(blocks(), backend, zero=zero), torch.randn(2, WIDTH))
+        reductions = [event.phase for event in backend.record if event.label.startswith("reduce")]
+        return max(accumulate(1 if phase == "start" else -1 for phase in reductions))
+
+    assert simulate(run, 2) == [1, 1]
