@@ -11,6 +11,7 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.gradients.batches import Microbatches, require_count
 from purescale.gradients.buffers import from_first_rank
+from purescale.gradients.graphs import nodes_behind, refuse_reentrant
 from purescale.gradients.placeholders import materialise
 from purescale.gradients.plain import as_plain, as_sharded, plain_layout
 from purescale.gradients.session import Session
@@ -151,19 +152,9 @@ def _backward(session: Session, total: Tensor | None, seed: Tensor) -> None:
     if total is None or total.grad_fn is None:
         return
     session.backward([total], [seed])
-    if not session.has_unused:
-        return
-    # Autograd cannot see the weights inside a reentrant checkpoint, and may pass it by without a word.
-    pending, seen = [total.grad_fn], {total.grad_fn}
-    while pending:
-        node = pending.pop()
-        if node.name() == "CheckpointFunctionBackward":
-            raise ValueError(
-                "the loss uses a reentrant checkpoint; use ps.remat, or pass use_reentrant=False"
-            )
-        inputs = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= inputs
-        pending += inputs
+    if session.has_unused:
+        for node in nodes_behind([total.grad_fn]):
+            refuse_reentrant(node)
 
 
 class _Workspaces:

@@ -84,8 +84,8 @@ class MovingWeights:
             )
         return stage.leaves
 
-    def update(self, action: Action, factor: Tensor | None) -> None:
-        self._stages[action.stage].update(factor)
+    def update(self, stage: int, factor: Tensor | None) -> None:
+        self._stages[stage].update(factor)
 
     def result(self) -> tuple[Sharded, PyTree]:
         """The parameters and state, laid out as they came."""

@@ -1,20 +1,46 @@
 """One microbatch's graph on one stage, and its backward pass: whole, or in two halves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeAlias
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from purescale.gradients.graphs import nodes_behind
 from purescale.gradients.placeholders import materialise
+from purescale.pipelining.aliases import ReadOnly, sharing
+from purescale.pipelining.hooks import require_unhooked, require_unused
 from purescale.pipelining.leaves import Leaves
-from purescale.pipelining.messages import Message, put_together, take_apart
-from purescale.pipelining.terms import find_terms
+from purescale.pipelining.messages import Message, put_together, take_apart, tensor_leaves
+from purescale.pipelining.private import has_hooks, hooks_made, is_watched
+from purescale.pipelining.terms import Term, find_terms
+from purescale.trees.outline import PyTree
 
-Gradients: TypeAlias = Sequence[Tensor | None]
+_WROTE_INPUT = (
+    "the stage wrote in place to an input that may share memory with another input, the microbatch, a weight "
+    "or a buffer, which would not follow. Write to a clone of it, or cut the model elsewhere"
+)
+_WROTE_MICROBATCH = (
+    "the microbatch was written in place, but each device has its own. Write to a clone of that tensor; "
+    "for a module that writes to its input, have the inputs= of ps.split clone it"
+)
+_WROTE_FACTOR = (
+    "a factor of a weight's gradient was written in place before W could use it. Leave the gradients that a "
+    "backward function is given, and what forward has saved, as they are; or use a schedule with whole B's"
+)
+
+
+class Gradients(NamedTuple):
+    """What a stage's backward pass hands to the stage before it."""
+
+    values: Sequence[Tensor | None]
+    """One for each tensor that wanted a gradient."""
+    watched: Sequence[int] = ()
+    """The places of the tensors that a later stage put hooks on."""
 
 
 class Graph:
@@ -22,28 +48,51 @@ class Graph:
 
     def __init__(self, leaves: Leaves) -> None:
         self._leaves = leaves
+        self._hooks_before = hooks_made()
+        self._given: list[ReadOnly] = []
         self._anchors: list[Tensor] = []
+        self._entered: list[Tensor] = []
+        self._entrances: list[Node] = []
+        self._watched: list[int] = []
         self._input_grads: list[Tensor | None] = []
         self._edges: list[GradientEdge] = []
-        self._put_off: list[tuple[str, Callable[[Tensor], object]]] = []
+        self._put_off: list[tuple[str, Callable[[Tensor], object], ReadOnly]] = []
+
+    def lend(self, microbatch: PyTree) -> PyTree:
+        """The microbatch, which is then not to be written."""
+        self._given.append(ReadOnly(tensor_leaves(microbatch), _WROTE_MICROBATCH))
+        return microbatch
 
     def enter(self, message: Message) -> Any:
         """The stage's input."""
-        skeleton, tensors, wants_gradient = message
-        if wanting := [tensor for tensor, wants in zip(tensors, wants_gradient, strict=True) if wants]:
+        skeleton, tensors, wants_gradient, is_read_only = message
+        self._given.append(ReadOnly(compress(tensors, is_read_only), _WROTE_INPUT))
+        if wanting := list(compress(tensors, wants_gradient)):
             self._anchors = [torch.empty(0, device=wanting[0].device, requires_grad=True)]
             self._input_grads = [None] * len(wanting)
-            entered = iter(_Entrance.apply(self._anchors[0], wanting, self._input_grads))  # type: ignore[no-untyped-call]
+            for place, tensor in enumerate(wanting):
+                receive = partial(self._input_grads.__setitem__, place)
+                self._entered.append(_Entrance.apply(self._anchors[0], [tensor], receive))  # type: ignore[no-untyped-call]
+            self._entrances = [get_gradient_edge(tensor).node for tensor in self._entered]
+            entered = iter(self._entered)
             tensors = [
                 next(entered) if wants else x for x, wants in zip(tensors, wants_gradient, strict=True)
             ]
         return put_together(skeleton, tensors)
 
-    def leave(self, output: Any) -> Message:
+    def leave(self, output: Any, buffers: Iterable[Tensor]) -> Message:
         """The message that carries the stage's output."""
+        for given in self._given:
+            given.require_unwritten()
+        self._leaves.may_meet_hooks |= hooks_made() != self._hooks_before
+        self._watched = [place for place, tensor in enumerate(self._entered) if is_watched(tensor)]
         skeleton, tensors = take_apart(output)
         self._edges = [get_gradient_edge(tensor) for tensor in tensors if tensor.requires_grad]
-        return Message(skeleton, list(map(materialise, tensors)), [x.requires_grad for x in tensors])
+        values = list(map(materialise, tensors))
+        shares = sharing(values, [*buffers, *(x for given in self._given for x in given.tensors)])
+        is_read_only = [shared or self._leaves.holds(x) for x, shared in zip(tensors, shares, strict=True)]
+        self._given, self._entered = [], []
+        return Message(skeleton, values, [x.requires_grad for x in tensors], is_read_only)
 
     def backward(self, grads: Gradients, *, is_whole: bool) -> Gradients:
         """The input's gradients. Unless `is_whole`, the matrix products for the weights wait for `finish`.
@@ -51,23 +100,24 @@ class Graph:
         Those products go straight into the sum, with no temporary. Autograd gives the other weight gradients.
         """
         leaves = self._leaves
-        roots = [(edge, grad) for edge, grad in zip(self._edges, grads, strict=False) if grad is not None]
-        self._edges = []
-        terms, others = find_terms([edge.node for edge, _ in roots], leaves.paths)
+        self._check_hooks([self._edges[place] for place in grads.watched])
+        roots = [pair for pair in zip(self._edges, grads.values, strict=False) if pair[1] is not None]
+        self._edges, self._entrances = [], []
+        terms, others = find_terms([edge.node for edge, _ in roots], leaves.paths, leaves.may_meet_hooks)
         # Biases wait too, or a unit would be reduced once for each half.
-        later = set() if is_whole else {path for path in others if leaves[path].dim() < 2}
+        later = set() if is_whole else {path for path in others if leaves.weights[path].dim() < 2}
         later.update(() if is_whole else (term.path for term in terms))
 
-        def hand_over(path: str, add: Callable[[Tensor], object]) -> None:
+        def hand_over(path: str, add: Callable[..., object], *factors: Tensor) -> None:
             if path in later:
-                self._put_off.append((path, add))
+                self._put_off.append((path, partial(add, *factors), ReadOnly(factors, _WROTE_FACTOR)))
             else:
-                leaves.add(path, add)
+                leaves.add(path, partial(add, *factors))
 
-        def on_output_grad(path: str, adds: list[Callable[[Tensor, Tensor], None]], grads: Gradients) -> None:
-            add = adds.pop()  # It holds the other factor, which must not outlive its use.
+        def on_output_grad(holder: list[Term], grads: Sequence[Tensor | None]) -> None:
+            term = holder.pop()  # Its factor must not outlive its use.
             if grads[0] is not None:
-                hand_over(path, partial(add, grads[0]))
+                hand_over(term.path, term.add, term.factor, grads[0])
 
         def on_weight_grad(path: str, weight: Tensor) -> None:
             grad, weight.grad = weight.grad, None
@@ -75,42 +125,55 @@ class Graph:
                 hand_over(path, lambda total: total.add_(grad))
 
         leaves.expect(path for path in (*others, *(term.path for term in terms)) if path not in later)
-        inputs: list[Any] = [*self._anchors, *(leaves[path] for path in others)]
+        inputs: list[Any] = [*self._anchors, *(leaves.weights[path] for path in others)]
         inputs += [GradientEdge(term.node, 0) for term in terms]
         with ExitStack() as hooks:
             for path in others:
-                hooks.enter_context(
-                    leaves[path].register_post_accumulate_grad_hook(partial(on_weight_grad, path))
-                )
+                hook = partial(on_weight_grad, path)
+                hooks.enter_context(leaves.weights[path].register_post_accumulate_grad_hook(hook))
             while terms:
-                node, path = terms[-1].node, terms[-1].path
-                hooks.enter_context(node.register_prehook(partial(on_output_grad, path, [terms.pop().add])))
+                node = terms[-1].node
+                hooks.enter_context(node.register_prehook(partial(on_output_grad, [terms.pop()])))
             if roots and inputs:
                 edges, cotangents = zip(*roots, strict=True)
                 torch.autograd.backward(edges, cotangents, inputs=inputs)
         input_grads = list(self._input_grads)
         self._input_grads.clear()
-        return input_grads
+        return Gradients(input_grads, self._watched)
 
     def finish(self) -> None:
         """Add the weight gradients that `backward` put off."""
-        self._leaves.expect(path for path, _ in self._put_off)
+        self._leaves.expect(path for path, *_ in self._put_off)
         self._put_off.reverse()
         with torch.no_grad():
             while self._put_off:
-                self._leaves.add(*self._put_off.pop())
+                path, add, factors = self._put_off.pop()
+                factors.require_unwritten()
+                self._leaves.add(path, add)
+
+    def _check_hooks(self, watched: list[GradientEdge]) -> None:
+        if watched:
+            require_unused(watched, self._edges)
+            self._watched += [self._entrances.index(e.node) for e in watched if e.node in self._entrances]
+        if self._leaves.may_meet_hooks:
+            require_unhooked(self._leaves.weights, nodes_behind(edge.node for edge in self._edges))
+            if any(map(has_hooks, self._entrances)):
+                raise ValueError(
+                    "the stage put a hook on an input's grad_fn, whose operation is in an earlier stage. "
+                    "Register it there"
+                )
 
 
 class _Entrance(torch.autograd.Function):
-    """The source of a stage's inputs. They are not leaves, so the stage may write to them."""
+    """The source of a stage's input. That is no leaf, so the stage may write to it."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor], grads: list[Tensor | None]) -> Any:
+    def forward(ctx: Any, anchor: Tensor, holder: list[Tensor], receive: Callable[[Tensor], None]) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.grads = grads
-        return tuple(tensor.detach() for tensor in tensors)
+        ctx.receive = receive
+        return holder[0].detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None, None]:
-        ctx.grads[:] = grads
+        ctx.receive(grads[0])
         return None, None, None

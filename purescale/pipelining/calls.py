@@ -163,7 +163,9 @@ class Pipeline:
             feed = Feed(batches, updates, setting.microbatches, setting.backend, setting.pipe)
             if donate:
                 moving.consume(params, state)
-            interpreter = Interpreter(setting, params.layout, moving, feed.take, key, None, buffers, note)
+            interpreter = Interpreter(
+                setting, params.layout, moving.leaves_for, feed.take, key, None, buffers, moving.update, note
+            )
             interpreter.run(self._program)
             more = () if buffers is None else (interpreter.shared_buffers(),)
         if not setting.has_aux:
@@ -229,15 +231,15 @@ class Pipeline:
         with self._calling(params, buffers, differentiate=differentiate):
             parts = Microbatches(batch, setting.microbatches, setting.backend.device)
             session = Session(params, self._space(params.layout), differentiate=differentiate)
-            weights = _SteadyWeights(Leaves(params.layout, session.weights, session))
+            leaves_for = _always(Leaves(params.layout, session.weights, session))
             roll = Roll(setting.pipe, setting.pipe, parts)
             interpreter = Interpreter(
-                setting, params.layout, weights, lambda _: parts, key, loss_scale, buffers, watch=watch
+                setting, params.layout, leaves_for, _always(parts), key, loss_scale, buffers, watch=watch
             )
             interpreter.run(program)
             loss, factor = interpreter.result(0)
             more: list[Any] = [] if buffers is None else [interpreter.shared_buffers()]
-            del interpreter, weights
+            del interpreter, leaves_for
             if differentiate:
                 more.insert(0, session.finish(factor))
             else:
@@ -269,14 +271,5 @@ class Pipeline:
             )
 
 
-class _SteadyWeights:
-    """The same weights for every action."""
-
-    def __init__(self, leaves: Leaves) -> None:
-        self._leaves = leaves
-
-    def leaves_for(self, action: Action) -> Leaves:
-        return self._leaves
-
-    def update(self, action: Action, factor: Tensor | None) -> None:
-        raise ValueError("a synchronous call makes no update")
+def _always(value: Any) -> Callable[[object], Any]:
+    return lambda _: value

@@ -88,6 +88,16 @@ def require_buffers(stages: Sequence[Stage], buffers: Mapping[str, Tensor] | Non
             )
 
 
+def require_constant(name: str, before: Tensor, copies: Iterable[Tensor]) -> None:
+    """Refuse a write to a buffer of which several stages have a copy."""
+    for copy in copies:
+        if copy.shape != before.shape or not copy.isclose(before.to(copy), 0, 0, equal_nan=True).all():
+            raise ValueError(
+                f"the buffer {name!r} is written, and several stages each have a copy. "
+                "Cut where one stage holds all its uses"
+            )
+
+
 def require_batches(batches: object) -> None:
     if isinstance(batches, Mapping | Tensor) or not isinstance(batches, Iterable):
         raise TypeError(f"batches must be a list or an iterator of batches, not a {type(batches).__name__}")

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterable, Sized
 
+import optree
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from purescale.comm import Backend
 from purescale.comm.group import as_bytes
 from purescale.gradients.batches import Microbatches
 from purescale.trees.outline import PyTree, walk
+from purescale.trees.ownership import empty_like
 
 _SAMPLED = 4096  # Elements of each tensor.
 _NOTHING = object()
@@ -72,9 +74,17 @@ class Feed:
             if (batch := next(self._batches, _NOTHING)) is _NOTHING:
                 raise _too_few_batches(update, self._updates)
             self._next = Microbatches(batch, self._microbatches, self._backend.device)
+            # A loader may fill the same memory again, and this batch is in use until after the next is read.
+            self._next.whole = optree.tree_map(_copy, self._next.whole)
         except Exception as error:
             self._failure = error
         self._roll = Roll(self._backend, self._pipe, self._next)
+
+
+def _copy(leaf: object) -> object:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return empty_like(leaf).copy_(leaf) if leaf.is_pinned() else leaf.clone()
 
 
 def _too_few_batches(found: int, updates: int) -> ValueError:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from purescale.gradients.buffers import from_first_rank
 from purescale.gradients.placeholders import materialise
 from purescale.gradients.tally import Tally
 from purescale.modules.keys import fold_key, seeded
-from purescale.pipelining.backward import Graph
+from purescale.pipelining import checks
+from purescale.pipelining.backward import Gradients, Graph
 from purescale.pipelining.courier import Courier
 from purescale.pipelining.leaves import Leaves
 from purescale.pipelining.messages import Message, message_of
@@ -23,15 +24,6 @@ from purescale.pipelining.program import Address, Fetch, Post, Report, Settle, S
 from purescale.pipelining.stage import Stage
 from purescale.schedules import Action, Schedule
 from purescale.trees.layout import Layout
-
-
-class Weights(Protocol):
-    """Where the interpreter gets weights from: one set for a whole call, or those that a policy chooses."""
-
-    def leaves_for(self, action: Action) -> Leaves: ...
-
-    def update(self, action: Action, factor: Tensor | None) -> None:
-        """Apply a stage's gradients, times `factor`."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +48,14 @@ class Interpreter:
 
     setting: Setting
     layout: Layout
-    weights: Weights
+    leaves_for: Callable[[Action], Leaves]
+    """One set of weights for a whole call, or those that a policy chooses."""
     take_batch: Callable[[int], Microbatches]
     key: int | None = None
     loss_scale: Any = None
     buffers: Mapping[str, Tensor] | None = None
+    update: Callable[[int, Tensor | None], None] = lambda stage, factor: None
+    """Applies a stage's gradients, times a factor."""
     report: Callable[[int, Any], None] = lambda update, loss: None
     watch: Callable[[Action], AbstractContextManager[object]] = nullcontext
 
@@ -99,7 +94,7 @@ class Interpreter:
         return loss, factor
 
     def shared_buffers(self) -> dict[str, Tensor]:
-        """Every stage's buffers, as the first replica has them. Where stages share one, the first's."""
+        """Every stage's buffers, as the first replica has them."""
         schedule, here = self.setting.schedule, self.setting.pipe.rank
         holders = [number for number, stage in enumerate(self.setting.stages) if stage.buffers]
         for stage in holders:
@@ -109,10 +104,13 @@ class Interpreter:
                     Address("buffers", device, stage): message for device in range(schedule.devices)
                 }
         self.run(share_buffers(schedule, holders, here))
-        buffers = dict(self.buffers or {})
-        for stage in reversed(holders):
-            buffers |= self._mail.pop(Address("buffers", here, stage)).value()
-        return buffers
+        given, found = self.buffers or {}, {}
+        for stage in holders:
+            for name, buffer in self._mail.pop(Address("buffers", here, stage)).value().items():
+                if name in found:
+                    checks.require_constant(name, given[name], [found[name], buffer])
+                found[name] = buffer
+        return {**given, **found}
 
     def _fetch(self, update: int) -> None:
         try:
@@ -129,7 +127,7 @@ class Interpreter:
                 if action.kind == "F":
                     self._forward(action)
                 elif action.kind == "U":
-                    self.weights.update(action, self.result(action.microbatch)[1])
+                    self.update(action.stage, self.result(action.microbatch)[1])
                 else:
                     self._backward(action)
         except Exception as error:
@@ -143,16 +141,17 @@ class Interpreter:
         # Experts' ranks call collectives, rows or no rows.
         runs = not batch.is_empty(index) or setting.run_empty or self.layout.has_expert_axis
         key = None if self.key is None else fold_key(self.key, setting.rows.rank, number, stage)
-        leaves = self.weights.leaves_for(action)
+        leaves = self.leaves_for(action)
         graph, output = Graph(leaves), None
         with seeded(key, setting.backend.device), leaves.session.phase(("F", stage)):
-            x = graph.enter(self._mail.pop(Address("activation", stage, number))) if stage else batch[index]
+            address = Address("activation", stage, number)
+            x = graph.enter(self._mail.pop(address)) if stage else graph.lend(batch[index])
             if runs:
                 output = self._call(stage, leaves, x)
             if runs and is_last:
-                loss = setting.loss_fn(output, batch[index])
+                loss = setting.loss_fn(output, graph.lend(batch[index]))
                 output = self._tally(update).add(loss, lambda: batch.rows(index))
-            message = graph.leave(output)
+            message = graph.leave(output, self._own_buffers.get(stage, {}).values())
         if torch.is_grad_enabled():
             self._graphs[stage, number] = graph
         if is_last:
@@ -191,7 +190,8 @@ class Interpreter:
         """Seed the last stage's backward pass, and post the update's result once it is complete."""
         setting, tally = self.setting, self._tally(update)
         if torch.is_grad_enabled():
-            self._mail[Address("gradient", len(setting.stages) - 1, number)] = message_of([tally.seed()])
+            seed = Gradients([tally.seed()])
+            self._mail[Address("gradient", len(setting.stages) - 1, number)] = message_of(seed)
         self._losses[update] += 1
         if self._losses[update] == setting.microbatches:
             del self._losses[update]
@@ -202,7 +202,7 @@ class Interpreter:
         kind, stage, number = action
         self._backwards[stage] += kind != "I"
         is_final = kind != "I" and self._backwards[stage] % self.setting.microbatches == 0
-        session = self.weights.leaves_for(action).session
+        session = self.leaves_for(action).session
         graph = self._graphs[stage, number] if kind == "I" else self._graphs.pop((stage, number))
         with session.phase((kind, stage), backward=True, closes=[stage] * is_final):
             if kind == "W":

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from purescale.gradients.placeholders import Placeholder
 from purescale.gradients.session import Session
 from purescale.trees.layout import Layout
 from purescale.trees.params import Params
@@ -20,21 +22,28 @@ class Leaves:
         self._places = {
             entry.path: (index, entry) for index, bucket in enumerate(layout.held) for entry in bucket.entries
         }
-        self._weights = {
+        self.weights = {
             path: weight.detach().requires_grad_(path not in layout.outline.frozen)
             for path, weight in weights.items()
         }
-        self.paths = {id(weight): path for path, weight in self._weights.items()}
+        self.paths = {id(weight): path for path, weight in self.weights.items()}
+        self.may_meet_hooks = False
+        """Whether any hook was registered in a forward pass. Looking for them costs time."""
+        self._memories = {w.untyped_storage().data_ptr() for w in weights.values() if type(w) is Tensor}
         self._expected: Counter[int] = Counter()
         self._named: dict[tuple[str, ...], Params] = {}
 
-    def __getitem__(self, path: str) -> Tensor:
-        return self._weights[path]
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether the tensor is a weight, or a view of one."""
+        if isinstance(tensor, Placeholder):
+            return True
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        return is_plain and tensor.untyped_storage().data_ptr() in self._memories
 
     def named(self, names: tuple[str, ...]) -> Params:
         """What a stage with these names sees."""
         if names not in self._named:
-            params = Params({name: self._weights[self._layout.outline.first_name(name)] for name in names})
+            params = Params({name: self.weights[self._layout.outline.first_name(name)] for name in names})
             dtype, shares = self._layout.compute_dtype, self._layout.size("expert")
             structure = replace(params.structure, compute_dtype=dtype, expert_shares=shares)
             self._named[names] = Params.tree_unflatten(structure, params.values())

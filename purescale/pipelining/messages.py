@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
+import optree
 import torch
 from torch import Tensor
 
 from purescale.gradients.placeholders import materialise
+from purescale.pipelining.aliases import extent
 
 _ALIGNMENT = 256  # Bytes. Some GPU kernels need aligned inputs.
+_GAP = 8  # Elements, for the same reason.
 
 
 class Message(NamedTuple):
@@ -19,15 +22,20 @@ class Message(NamedTuple):
     """The pickled value, with a number in place of each tensor."""
     tensors: Sequence[Tensor]
     wants_gradient: Sequence[bool]
+    is_read_only: Sequence[bool]
 
     def value(self) -> Any:
         return put_together(self.skeleton, self.tensors)
 
 
 def message_of(value: Any) -> Message:
-    """A message whose tensors want no gradient."""
+    """A message whose tensors want no gradient, and are only read."""
     skeleton, tensors = take_apart(value)
-    return Message(skeleton, list(map(materialise, tensors)), [False] * len(tensors))
+    return Message(skeleton, list(map(materialise, tensors)), [False] * len(tensors), [True] * len(tensors))
+
+
+def tensor_leaves(*trees: Any) -> list[Tensor]:
+    return [leaf for leaf in optree.tree_leaves(trees) if isinstance(leaf, Tensor)]
 
 
 def take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
@@ -94,22 +102,41 @@ def encode(message: Message, device: torch.device, room: int) -> tuple[bytes, Te
     """A description for the host, a payload of at least `room` bytes on the device, and the bytes in use."""
     places: list[_Place | Tensor] = []
     size = 0
-    for tensor in message.tensors:
+    for tensor, is_read_only in zip(message.tensors, message.is_read_only, strict=True):
         if tensor.device.type != device.type or tensor.layout != torch.strided:
             places.append(tensor.clone())
             continue
-        # The order of dimensions is kept, as later views may depend on it.
-        like = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-        places.append(_Place(tensor.dtype, size, tuple(tensor.shape), like.stride()))
-        size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        strides = _packed_strides(tensor, keeps_gaps=not is_read_only)
+        places.append(_Place(tensor.dtype, size, tuple(tensor.shape), strides))
+        size += extent(tensor.shape, strides) * tensor.itemsize
+        size += -size % _ALIGNMENT
     payload = torch.empty(max(size, room), dtype=torch.uint8, device=device)
     for place, tensor in zip(places, message.tensors, strict=True):
         if isinstance(place, _Place):
             place.within(payload).copy_(tensor)
-    return pickle.dumps((message.skeleton, places, message.wants_gradient)), payload, size
+    description = message.skeleton, places, message.wants_gradient, message.is_read_only
+    return pickle.dumps(description), payload, size
 
 
 def decode(description: bytes, payload: Tensor) -> Message:
-    skeleton, places, wants_gradient = pickle.loads(description)
+    skeleton, places, *flags = pickle.loads(description)
     tensors = [place.within(payload) if isinstance(place, _Place) else place for place in places]
-    return Message(skeleton, tensors, wants_gradient)
+    return Message(skeleton, tensors, *flags)
+
+
+def _packed_strides(tensor: Tensor, *, keeps_gaps: bool) -> tuple[int, ...]:
+    """The order of dimensions is kept, as later views may depend on it.
+
+    A slice's gaps shrink, but with `keeps_gaps` none closes: they decide whether `reshape` and `contiguous`
+    give a copy, and so where a write goes.
+    """
+    if tensor.is_contiguous():
+        return tensor.stride()
+    if not keeps_gaps:
+        return torch.empty_like(tensor, device="meta").stride()
+    strides, packed, dense = list(tensor.stride()), 1, 1
+    for dim in sorted((dim for dim, n in enumerate(tensor.shape) if n > 1), key=strides.__getitem__):
+        packed += min(packed, _GAP) * (strides[dim] != dense)
+        dense, strides[dim] = strides[dim] * tensor.shape[dim], packed
+        packed *= tensor.shape[dim]
+    return tuple(strides)

@@ -1,13 +1,16 @@
 """The private names that this package needs. tests/pipelining/test_private.py holds what we assume of them.
 
 A node of autograd's graph shows what it saved only as `_saved_<name>`. The public way to part a weight's
-gradient from its input's is a second backward pass, which computes much of the first again.
+gradient from its input's is a second backward pass, which computes much of the first again. No public call
+tells what has hooks.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
 
 def saved(node: Node, name: str) -> Any:
@@ -16,11 +19,11 @@ def saved(node: Node, name: str) -> Any:
 
 
 def saved_tensor(node: Node, name: str) -> Tensor | None:
-    """A tensor that the node saved, unless a hook holds it: a checkpoint's may be read only once."""
+    """The very tensor that the node saved, unless a hook holds it: a checkpoint's may be read only once."""
     if getattr(node, f"_raw_saved_{name}").unpack_hook is not None:
         return None
-    tensor: Tensor = saved(node, name)
-    return tensor.detach()
+    tensor: Tensor | None = saved(node, name)
+    return tensor
 
 
 def saved_integer(node: Node, name: str) -> int:
@@ -31,3 +34,29 @@ def saved_integer(node: Node, name: str) -> int:
 def leaf_of(node: Node) -> Tensor | None:
     """The leaf whose gradient the node accumulates, if it is such a node."""
     return getattr(node, "variable", None) if node.name() == "torch::autograd::AccumulateGrad" else None
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def hooks_made() -> int:
+    """How many hooks of any kind the process has registered."""
+    return RemovableHandle.next_id
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether the tensor has a gradient hook, or retains its gradient."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
+
+
+def has_hooks(node: Node) -> bool:
+    """A new hook's handle leads to the others of its kind."""
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
+
+
+def open_checkpoint() -> object:
+    """Something that stands for the innermost checkpoint that the caller runs in, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks and hooks[0].__module__ == "torch.utils.checkpoint" else None

@@ -1,14 +1,24 @@
 """Finding, in autograd's graph, the weight gradients that can be computed apart from the rest."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from purescale.pipelining.private import leaf_of, saved, saved_integer, saved_tensor
+from purescale.gradients.graphs import refuse_reentrant
+from purescale.gradients.placeholders import Placeholder
+from purescale.pipelining.private import (
+    base_of,
+    has_hooks,
+    is_watched,
+    leaf_of,
+    saved,
+    saved_integer,
+    saved_tensor,
+)
 
 # The place of the left factor among the node's inputs, and the names of both factors.
 _PRODUCTS = {"MmBackward0": (0, "self", "mat2"), "AddmmBackward0": (1, "mat1", "mat2")}
@@ -19,33 +29,42 @@ class Term(NamedTuple):
 
     node: Node
     path: str
-    add: Callable[[Tensor, Tensor], None]
-    """Given the gradient of the operation's output, adds the share to a tensor shaped like the weight."""
+    factor: Tensor
+    add: Callable[[Tensor, Tensor, Tensor], None]
+    """Given the factor and the output's gradient, adds the share to a tensor shaped like the weight."""
 
 
-def find_terms(roots: Iterable[Node], paths: Mapping[int, str]) -> tuple[list[Term], set[str]]:
+_Found: TypeAlias = Iterator[tuple[int, Term, list[Node]]]
+"""A node's possible terms, each with its weight's place among the inputs, and the nodes on the way there."""
+
+
+def find_terms(
+    roots: Iterable[Node], paths: Mapping[int, str], may_meet_hooks: bool
+) -> tuple[list[Term], set[str]]:
     """The terms of the weights that have nothing but terms, and the other weights that the graph reaches.
 
-    `paths` gives each weight's path by its `id`.
+    `paths` gives each weight's path by its `id`. A gradient that a hook is to see is left to autograd.
     """
     terms, others = [], set()
     pending = list(dict.fromkeys(roots))
     seen = set(pending)
     while pending:
         node = pending.pop()
+        refuse_reentrant(node)
         name, inputs = node.name(), [child for child, _ in node.next_functions]
-        if name == "CheckpointFunctionBackward":
+        if not inputs and id(leaf := leaf_of(node)) in paths:
+            others.add(paths[id(leaf)])
+        elif not inputs and isinstance(leaf, Placeholder):
             raise ValueError(
-                "the stage uses a reentrant checkpoint; use ps.remat, or pass use_reentrant=False"
+                "an autograd.Function takes a tensor that stayed in another stage, as its forward does not "
+                "read it, and so cannot pass it a gradient. Cut where one stage makes the tensor and uses it"
             )
-        if not inputs and (path := paths.get(id(leaf_of(node)))) is not None:
-            others.add(path)
-        elif name in _PRODUCTS and (found := _product(node, inputs, paths)):
-            terms.append(found[1])
-            del inputs[found[0]]
-        elif name == "EmbeddingBackward0" and (term := _lookup(node, inputs[0], paths)):
-            terms.append(term)
-            continue
+        elif find := _FINDERS.get(name):
+            for place, term, skipped in find(node, inputs, paths):
+                if not (may_meet_hooks and any(map(has_hooks, (node, *skipped)))):
+                    terms.append(term)
+                    del inputs[place]
+                    break
         for child in inputs:
             if child is not None and child not in seen:
                 seen.add(child)
@@ -53,24 +72,21 @@ def find_terms(roots: Iterable[Node], paths: Mapping[int, str]) -> tuple[list[Te
     return [term for term in terms if term.path not in others], others
 
 
-def _product(node: Node, inputs: list[Node | None], paths: Mapping[int, str]) -> tuple[int, Term] | None:
-    """The term of a matrix product, with the place of its weight among the inputs."""
+def _product(node: Node, inputs: list[Node | None], paths: Mapping[int, str]) -> _Found:
     first, *names = _PRODUCTS[node.name()]
     for side in (1, 0):
-        weight, is_transposed = _weight_behind(inputs[first + side])
-        if weight is None or id(weight) not in paths:
+        weight, is_transposed, skipped = _weight_behind(inputs[first + side])
+        if id(weight) not in paths or (skipped and _may_be_watched(saved_tensor(node, names[side]), skipped)):
             continue
         other = saved_tensor(node, names[1 - side])
         if type(other) is Tensor and other.layout == torch.strided and other.is_floating_point():
-            scale = saved(node, "alpha") if first else 1
-            add = partial(_add_product, other, bool(side), is_transposed, scale)
-            return first + side, Term(node, paths[id(weight)], add)
-    return None
+            add = partial(_add_product, bool(side), is_transposed, saved(node, "alpha") if first else 1)
+            yield first + side, Term(node, paths[id(weight)], other.detach(), add), skipped
 
 
-def _weight_behind(node: Node | None) -> tuple[Tensor | None, bool]:
-    """The leaf that a matrix is a cast or a transpose of, and whether it is transposed."""
-    is_transposed = False
+def _weight_behind(node: Node | None) -> tuple[Tensor | None, bool, list[Node]]:
+    """The leaf that a matrix is a cast or a transpose of, whether it is transposed, and the nodes between."""
+    is_transposed, between = False, []
     while node is not None:
         match node.name():
             case "TBackward0":
@@ -82,13 +98,23 @@ def _weight_behind(node: Node | None) -> tuple[Tensor | None, bool]:
             case "ToCopyBackward0":
                 pass
             case _:
-                return leaf_of(node), is_transposed
+                return leaf_of(node), is_transposed, between
+        between.append(node)
         node = node.next_functions[0][0]
-    return None, False
+    return None, False, []
+
+
+def _may_be_watched(matrix: Tensor | None, nodes: list[Node]) -> bool:
+    """A tensor's hooks do not show on its node, so each node's result must be at hand."""
+    for node in nodes:
+        if matrix is None or matrix.grad_fn is not node or is_watched(matrix):
+            return True
+        matrix = base_of(matrix)
+    return False
 
 
 def _add_product(
-    other: Tensor, weight_is_right: bool, is_transposed: bool, scale: float, grad: Tensor, total: Tensor
+    weight_is_right: bool, is_transposed: bool, scale: float, other: Tensor, grad: Tensor, total: Tensor
 ) -> None:
     left, right = (other.T, grad) if weight_is_right else (grad, other.T)
     if is_transposed:
@@ -99,18 +125,20 @@ def _add_product(
         total.add_((left @ right).to(total.device), alpha=scale)
 
 
-def _lookup(node: Node, table: Node | None, paths: Mapping[int, str]) -> Term | None:
-    """The term of an embedding, which touches only the rows that were read."""
-    path = None if table is None else paths.get(id(leaf_of(table)))
+def _lookup(node: Node, inputs: list[Node | None], paths: Mapping[int, str]) -> _Found:
+    """An embedding's term touches only the rows that were read."""
+    path = None if inputs[0] is None else paths.get(id(leaf_of(inputs[0])))
     rows = saved_tensor(node, "indices")
     # On a GPU, index_add_ sums in an order that changes from run to run.
-    if path is None or type(rows) is not Tensor or not rows.is_cpu or saved(node, "scale_grad_by_freq"):
-        return None
-    return Term(node, path, partial(_add_rows, rows.flatten(), saved_integer(node, "padding_idx")))
+    if path is not None and type(rows) is Tensor and rows.is_cpu and not saved(node, "scale_grad_by_freq"):
+        yield 0, Term(node, path, rows.flatten(), partial(_add_rows, saved_integer(node, "padding_idx"))), []
 
 
-def _add_rows(rows: Tensor, padding: int, grad: Tensor, total: Tensor) -> None:
+def _add_rows(padding: int, rows: Tensor, grad: Tensor, total: Tensor) -> None:
     grad = grad.flatten(0, -2) if grad.dim() > 1 else grad[None]
     if padding >= 0:
         grad = grad.masked_fill((rows == padding)[:, None], 0)
     total.index_add_(0, rows, grad.to(total.dtype))
+
+
+_FINDERS = dict.fromkeys(_PRODUCTS, _product) | {"EmbeddingBackward0": _lookup}

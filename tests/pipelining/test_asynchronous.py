@@ -62,8 +62,8 @@ def test_each_policy_equals_a_serial_replay(policy, name):
     for stages, each in [(1, 2), (2, 3), (3, 2), (4, 1), (5, 2)]:
         updates = data(6 if each == 1 else 4, each)
         schedule = ampnet(stages, each, len(updates))
-        for found in simulate(lambda b: train(b, schedule, policy, name, updates), stages):  # noqa: B023
-            assert_exact(found, replayed(stages, policy, name, updates))
+        found = ps.launch(train, schedule, policy, name, updates, ranks=stages, engine="simulated")
+        assert_exact(found, [replayed(stages, policy, name, updates)] * stages)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,7 @@ def test_replicas_on_a_data_axis(policy, options):
         mesh = backend.mesh(pipe=2, data=2)
         return train(mesh, ampnet(2, 2, 4), policy, "adam", own[mesh["data"].rank], **options)
 
-    for found in simulate(run, 4):
-        assert_exact(found, replayed(2, policy, "adam", both))
+    assert_exact(simulate(run, 4), [replayed(2, policy, "adam", both)] * 4)
 
 
 @pytest.mark.parametrize("policy", ["naive", "predict"])
@@ -163,6 +162,20 @@ def test_losses_are_reported_as_they_come_and_just_enough_batches_are_taken():
         assert torch.equal(torch.stack([loss for _, _, loss in reports]), losses)
 
     simulate(run, 2)
+
+
+def test_a_loader_may_fill_the_same_memory_again():
+    def refilled():
+        memory = rows(2)
+        for [batch] in data(4, 1):
+            yield optree.tree_map(torch.Tensor.copy_, memory, batch)
+
+    def run(backend):
+        pipe, params, state = started(backend, ampnet(2, 1, 4))
+        params, _, losses = pipe.train_async(ADAM, params, state, refilled())
+        return ps.unshard(params, backend), losses
+
+    assert_exact(simulate(run, 2)[0], replayed(2, "predict", "adam", data(4, 1)))
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -24,7 +24,8 @@ USES = {
     "linear on three dimensions, no bias": (lambda w, b, x: F.linear(x.view(2, -1, 4), w), True),
     "addmm with factors": (lambda w, b, x: torch.addmm(b, x, w, beta=2, alpha=-3), True),
     "matmul with .T": (lambda w, b, x: x @ w.T, True),
-    "matmul with .mT, twice turned": (lambda w, b, x: x @ w.mT + x @ w.t().transpose(0, -1), True),
+    "matmul with a weight turned twice": (lambda w, b, x: x @ w.mT + x @ w.t().transpose(0, -1), False),
+    "matmul with .mT and .transpose": (lambda w, b, x: x @ w.mT + x @ w.transpose(0, -1), True),
     "weight on the left": (lambda w, b, x: (w @ x.T).T + (w.t() @ x.T).T, True),
     "a product that is then written to": (lambda w, b, x: F.linear(x, w, b).relu_(), True),
     "a product of constants": (lambda w, b, x: x + x.detach() @ w, True),
@@ -70,7 +71,7 @@ def test_any_use_of_a_weight(name):
         )
         assert_exact(found, expected)
     w, b, x = (tensor.clone().requires_grad_() for tensor in (PARAMS["w"], PARAMS["b"], BATCH))
-    terms, _ = find_terms([use(w, b, x).sum().grad_fn], {id(w): "w"})
+    terms, _ = find_terms([use(w, b, x).sum().grad_fn], {id(w): "w"}, True)
     assert bool(terms) == is_put_off
 
 
@@ -89,6 +90,23 @@ def test_under_autocast():
     params, batch = {name: value.float() for name, value in PARAMS.items()}, BATCH.float()
     found = in_pipeline(local_backend(), stages, loss_fn, schedule("zb_h1"), params, batch)
     torch.testing.assert_close(found, in_one_process(stages, loss_fn, params, batch))
+
+
+def test_a_gradient_that_is_written_before_w_is_refused():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 3
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.mul_(3)
+
+    stages = two_stages(lambda w, b, x: Scaled.apply(x) + x @ w)
+    found = in_pipeline(local_backend(), stages, loss_fn, schedule("looped_bfs"), PARAMS, BATCH)
+    assert_exact(found, in_one_process(stages, loss_fn, PARAMS, BATCH))
+    with pytest.raises(ValueError, match="written in place before W"):
+        in_pipeline(local_backend(), stages, loss_fn, schedule("zb_h1"), PARAMS, BATCH)
 
 
 def test_a_reentrant_checkpoint_is_refused():

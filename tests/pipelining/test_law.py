@@ -45,15 +45,22 @@ def padded(stages, schedule):
 
 @each_kind
 def test_named_kinds_at_every_size(kind):
-    def run(backend):
-        for microbatches in range(1, 10):
-            schedule = ps.schedule_microbatches(kind, devices=backend.size, microbatches=microbatches)
-            stages, params = layers(schedule.stages, tied=True)
-            found = in_pipeline(backend, stages, masked_error, schedule, params, rows(11))
-            assert_exact(found, in_one_process(stages, masked_error, params, rows(11)))
+    def run(backend, schedules, stages, params, expected):
+        pipes = [ps.pipeline(stages, masked_error, schedule, backend) for schedule in schedules]
+        placed = ps.shard(params, backend, placement=pipes[0].param_placement)
+        for pipe in pipes:
+            loss, grads = pipe.value_and_grad(placed, batch)
+            assert_exact(flat(loss, ps.unshard(grads, backend)), expected)
 
+    def flat(loss, grads):
+        return torch.cat([loss[None], *(grads[name].flatten() for name in sorted(grads))])
+
+    batch = rows(11)
     for devices in range(1, 5):
-        simulate(run, devices)
+        schedules = [ps.schedule_microbatches(kind, devices=devices, microbatches=n) for n in range(1, 10)]
+        stages, params = layers(schedules[0].stages, tied=True)
+        expected = flat(*in_one_process(stages, masked_error, params, batch))
+        ps.launch(run, schedules, stages, params, expected, ranks=devices, engine="simulated")
 
 
 @given(
@@ -64,15 +71,16 @@ def test_named_kinds_at_every_size(kind):
 )
 def test_any_schedule_on_any_mesh(schedule, zero, offload, counts):
     stages, params = layers(schedule.stages, tied=True)
+    steps = [[rows(count + step, seed) for seed, count in enumerate(counts)] for step in range(2)]
+    results = [in_one_process(stages, masked_error, params, joined(batches)) for batches in steps]
 
     def run(backend):
         mesh = backend.mesh(data=len(counts), pipe=schedule.devices)
         pipe = ps.pipeline(stages, masked_error, schedule, mesh)
         placed = ps.shard(params, mesh, placement=pipe.param_placement, zero=zero, offload=offload)
-        for step in range(2):  # The second call posts its receives ahead, and follows the learnt plans.
-            batches = [rows(count + step, seed) for seed, count in enumerate(counts)]
+        # The second call posts its receives ahead, and follows the learnt plans.
+        for batches, expected in zip(steps, results, strict=True):
             loss, grads = pipe.value_and_grad(placed, batches[mesh["data"].rank])
-            expected = in_one_process(stages, masked_error, params, joined(batches))
             assert_exact((loss, ps.unshard(grads, mesh)), expected)
         assert_exact(pipe.evaluate(placed, batches[mesh["data"].rank]), expected[0])
 

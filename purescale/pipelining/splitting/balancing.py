@@ -13,10 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from purescale.comm import Backend
 from purescale.modules.applying import Apply
-from purescale.modules.keys import seeded
-from purescale.pipelining.splitting.chain import is_chain
+from purescale.pipelining.messages import tensor_leaves
 from purescale.pipelining.splitting.rehearsal import Rehearsal
-from purescale.pipelining.splitting.tape import arguments_of, tensor_leaves
+from purescale.pipelining.splitting.tape import arguments_of
 from purescale.pipelining.timing import now
 from purescale.trees.outline import join
 
@@ -113,9 +112,8 @@ def _run(
 
     for place in places:
         clone.modules[blueprint.numbers[place]].register_forward_pre_hook(partial(mark, place))
-    inputs = rehearsal.inputs(example)
-    args, kwargs = ((inputs,), {}) if is_chain(blueprint, "") else arguments_of(inputs)
-    with seeded(0, rehearsal.device):
+    args, kwargs = arguments_of(rehearsal.inputs(example))
+    with rehearsal.same_draws():
         start = clock()
         output = clone.root(*args, **kwargs)
         if loss_fn is not None:

@@ -10,7 +10,8 @@ from purescale.modules import functional
 from purescale.modules.applying import Apply
 from purescale.pipelining.splitting.balancing import balanced_cuts, natural_places
 from purescale.pipelining.splitting.chain import is_chain, split_chain
-from purescale.pipelining.splitting.rehearsal import Rehearsal, split_by_tape
+from purescale.pipelining.splitting.reading import split_by_tape
+from purescale.pipelining.splitting.rehearsal import Rehearsal
 from purescale.pipelining.stage import Stage
 from purescale.schedules.data import positive_count
 from purescale.trees.outline import PyTree, ancestors
@@ -37,8 +38,8 @@ def split(
         at: Selects the submodules at whose first call a stage begins.
         stages: A number of stages to balance, by the work counted on `example`. With `at`, the cuts are
             chosen among those places.
-        example: A small microbatch, on which the module runs with stand-in weights. Only cuts by `at` between
-            the children of nested `nn.Sequential`s need none.
+        example: A small microbatch, on which the module and the stages run with stand-in weights. Only cuts
+            by `at` between the children of nested `nn.Sequential`s need none, and are then not checked.
         inputs: Gives the module's input from a microbatch; by default it is the microbatch. Unless the module
             is an `nn.Sequential`, a tuple stands for its arguments and a dict for its keywords.
         loss_fn: Its work is counted with the last stage's.
@@ -60,25 +61,30 @@ def split(
         )
     inputs = inputs or _unchanged
 
-    def rehearse(reason: str, inputs: Callable[[PyTree], Any]) -> Rehearsal:
-        if example is None:
+    rehearsal = None
+    if example is not None:
+        arguments = _as_one_argument(inputs) if is_chain(apply._blueprint, "") else inputs
+        rehearsal = Rehearsal(apply, example, arguments, None if backend is None else backend.device)
+
+    def rehearse(reason: str) -> Rehearsal:
+        if rehearsal is None:
             raise ValueError(f"{reason}, split must run the module: pass example=<a small microbatch>")
-        return Rehearsal(apply, example, inputs, None if backend is None else backend.device)
+        return rehearsal
 
     cuts = list(natural_places(apply)) if at is None else _selected(at, apply)
     if stages is not None and positive_count("stages", stages) == 1:
         cuts = []
     elif stages is not None:
-        cuts = balanced_cuts(rehearse("to balance the stages", inputs), cuts, stages, loss_fn, backend)
+        cuts = balanced_cuts(rehearse("to balance the stages"), cuts, stages, loss_fn, backend)
     opened = {"", *(path for cut in cuts for path in ancestors(cut))}
-    if (
-        unchained := min((path for path in opened if not is_chain(apply._blueprint, path)), default=None)
-    ) is None:
-        return split_chain(apply, cuts, inputs)
-    if is_chain(apply._blueprint, ""):
-        inputs = _as_one_argument(inputs)
-    name = repr(unchained) if unchained else apply._blueprint.parts[0].cls.__name__
-    return split_by_tape(rehearse(f"as {name} is not a plain nn.Sequential", inputs), cuts)
+    if unchained := sorted(path for path in opened if not is_chain(apply._blueprint, path)):
+        name = repr(unchained[0]) if unchained[0] else apply._blueprint.parts[0].cls.__name__
+        parts = split_by_tape(rehearse(f"as {name} is not a plain nn.Sequential"), cuts)
+    else:
+        parts = split_chain(apply, cuts, inputs)
+    if rehearsal is not None and cuts:
+        rehearsal.check(parts, cuts)
+    return parts
 
 
 def _selected(at: Selector, apply: Apply) -> list[str]:

@@ -14,6 +14,7 @@ from purescale.modules.buffers import Lender, read_buffers
 from purescale.modules.templates import Opaque, Survey
 from purescale.pipelining.stage import Stage
 from purescale.trees.params import Params
+from purescale.trees.private import is_transformed
 
 
 class Scene(NamedTuple):
@@ -52,7 +53,23 @@ def tensors_in(value: Any) -> list[Tensor]:
 def absent(name: str, shape: Collection[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor that another stage has. Its shape and type can be read, and its values raise."""
     view = torch.empty(tuple(shape), dtype=dtype, device="meta")
-    return Placeholder.of(name, view, partial(_refuse, name), device)
+    tensor = Placeholder.of(name, view, partial(_refuse, name), device)
+    tensor.__class__ = _Absent
+    return tensor
+
+
+class _Absent(Placeholder):
+    """A torch function mode sees these calls, as it does a real tensor's, and so can replay them."""
+
+    tolist, numpy = Tensor.tolist, Tensor.numpy
+
+
+def expect_gradient(tensor: Tensor, is_wanted: bool) -> Tensor:
+    """Put an absent tensor in autograd's graph, so that a backward pass can refuse to lose its gradient.
+
+    An autograd.Function may pass one to an argument that its forward never reads.
+    """
+    return tensor.requires_grad_() if is_wanted and not is_transformed() else tensor
 
 
 def _refuse(name: str) -> NoReturn:
@@ -110,6 +127,7 @@ class _Part(Opaque):
             for name in set(outline.paths).difference(self._names):
                 cast = dtype if dtype and outline.dtype(name).is_floating_point else outline.dtype(name)
                 others[name] = absent(f"the weight {name!r}", outline.shape(name), cast, device)
+                expect_gradient(others[name], name not in outline.frozen)
             for name, buffer in self._apply.buffers.items():
                 if name not in self._lender.buffers:
                     others[name] = absent(f"the buffer {name!r}", buffer.shape, buffer.dtype, device)

@@ -1,33 +1,35 @@
-"""Running a module on an example, to learn what each stage needs and to check the stages against it."""
+"""Running a module on an example, and checking its stages against it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import optree
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from purescale.gradients.batches import Microbatches
+from purescale.gradients.private import write_count
 from purescale.modules.applying import Apply
-from purescale.modules.blueprint import Blueprint
 from purescale.modules.buffers import read_buffers
 from purescale.modules.keys import seeded
-from purescale.pipelining.splitting.parts import Scene, stage_of, tensors_in, tensors_under
-from purescale.pipelining.splitting.tape import (
-    READS_NO_VALUE,
-    Origin,
-    Player,
-    Script,
-    is_module_call,
-    run_stage,
-    tensor_leaves,
-)
+from purescale.pipelining.checks import require_constant
+from purescale.pipelining.messages import put_together, take_apart, tensor_leaves
+from purescale.pipelining.splitting.parts import Scene, tensors_in
+from purescale.pipelining.splitting.tape import READS_NO_VALUE, arguments_of, is_module_call
 from purescale.pipelining.stage import Stage
-from purescale.trees.outline import PyTree, ancestors
+from purescale.trees.outline import PyTree
+
+_ADVICE = (
+    "Its parts must hand each other values as arguments and results, not through attributes, globals or "
+    "hooks. Cut elsewhere, or write the stages with ps.Stage"
+)
 
 
 class Rehearsal:
@@ -57,149 +59,124 @@ class Rehearsal:
             self.apply._clone(self.weights, buffers, None), self.weights | buffers, self.device, None
         )
 
+    @contextmanager
+    def same_draws(self) -> Iterator[None]:
+        """Each run draws the same random numbers, and leaves the generators as they were."""
+        pythons, numpys = random.getstate(), np.random.get_state()
+        try:
+            with seeded(0, self.device):
+                yield
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
 
-@torch.no_grad()
-def split_by_tape(rehearsal: Rehearsal, cuts: Collection[str]) -> list[Stage]:
-    apply, blueprint = rehearsal.apply, rehearsal.apply._blueprint
-    opened = frozenset({0, *(blueprint.numbers[path] for cut in cuts for path in ancestors(cut))})
-    places = {blueprint.numbers[cut] for cut in cuts}
-    watched = {child for number in opened for child in _callable_children(blueprint, number)} - opened
-    paths = {number: blueprint.parts[number].path for number in sorted(watched | places)}
-    script = Script(paths, opened, [], rehearsal.inputs, {})
+    @torch.enable_grad()
+    def check(self, stages: Sequence[Stage], cuts: Sequence[str]) -> None:
+        """Refuse stages that do not compute the module's output, by the same operations."""
+        scene, example = self.scene(), self.example()
+        lineage = _Lineage(self.weights, dict.fromkeys(tensor_leaves(example), 0))
+        with self.same_draws(), Spy(lineage.run):
+            args, kwargs = arguments_of(self.inputs(example))
+            output = scene.clone.root(*args, **kwargs)
+        expected = lineage.describe(output)
+        after = read_buffers(self.apply._blueprint, scene.clone, scene.tensors)
+        for name, before in self.apply.buffers.items():
+            if sum(name in stage.buffers for stage in stages) > 1:
+                require_constant(name, before, [after[name]])
+        refusal = f"the module cannot be split at {list(cuts)}, as"
+        try:
+            found = self._in_stages(stages)
+        except Exception as error:
+            raise ValueError(f"{refusal} a stage raises {error!r}. {_ADVICE}") from error
+        if len(found) != len(expected) or not all(map(_is_close, found, expected)):
+            raise ValueError(f"{refusal} the stages give another output. {_ADVICE}")
 
-    scene = rehearsal.scene()
-    reader = _Reader(script, scene, places, blueprint)
-    with seeded(0, rehearsal.device), _Spy(reader):
-        expected = reader.play(rehearsal.example())
-    reader.note(tensors_in(expected))
-    if unreached := places - reader.called:
-        raise ValueError(
-            f"the module never calls {paths[min(unreached)]!r} on the example, so no stage can begin there. "
-            "Cut at a module that is called, such as an item of a ModuleList"
-        )
-    _refuse_shared_writes(apply, scene, reader.users)
-    _place_the_unused(apply, reader.users)
-    last_use = dict.fromkeys(reader.origins, 0) | reader.last_use
-    script = script._replace(cuts=reader.cuts, last_use=last_use)
-    stages = [
-        stage_of(
-            apply,
-            partial(run_stage, script, stage),
-            {n for n, users in reader.users.items() if stage in users},
-        )
-        for stage in range(len(reader.cuts) + 1)
-    ]
-    _check(rehearsal, stages, expected, [paths[cut] for cut in reader.cuts])
-    return stages
-
-
-class _Reader(Player):
-    """Goes through all cuts without stopping, and notes which stage reads what."""
-
-    def __init__(self, script: Script, scene: Scene, places: Collection[int], blueprint: Blueprint) -> None:
-        super().__init__(script, scene, 0, None)
-        self._places, self._blueprint = places, blueprint
-        self.cuts: list[int] = []
-        self.called: set[int] = set()
-        self.users: dict[str, set[int]] = defaultdict(set)
-        self.last_use: dict[Origin, int] = {}
-        self._begun_at = 1  # The first event is the inputs.
-
-    def before_call(self, number: int) -> None:
-        if number in self._places and number not in self.called and len(self.tape.events) > self._begun_at:
-            self.cuts.append(number)
-            self.stage, self._begun_at = self.stage + 1, len(self.tape.events)
-        self.called.add(number)
-        if number not in self._script.opened:
-            for name in tensors_under(self._blueprint, number):
-                self.users[name].add(self.stage)
-
-    def note(self, values: Collection[Tensor]) -> None:
-        for value in values:
-            if id(value) in self.names:
-                self.users[self.names[id(value)]].add(self.stage)
-            elif (slot := self.slot_of(value)) is not None:
-                self.last_use[self.origins[slot]] = self.stage
+    def _in_stages(self, stages: Sequence[Stage]) -> list[Any]:
+        """A stage knows nothing of the tensors that it was not sent, as it would not in another process."""
+        x = self.example()
+        lineage = _Lineage(self.weights, dict.fromkeys(tensor_leaves(x), 0))
+        with self.same_draws():
+            for number, stage in enumerate(stages):
+                if number:
+                    skeleton, sent = take_apart(x)
+                    marks = {y.detach().requires_grad_(y.requires_grad): lineage.mark_of(y) for y in sent}
+                    x, lineage = put_together(skeleton, list(marks)), _Lineage(self.weights, marks)
+                with Spy(lineage.run):
+                    x, _ = stage.fn.with_buffers(self.weights, self.apply.buffers, x)  # type: ignore[attr-defined]
+        return lineage.describe(x)
 
 
-class _Spy(TorchFunctionMode):
-    """Shows a reader the arguments of every operation, inside the children too."""
+class Spy(TorchFunctionMode):
+    """Has `run(func, call, tensors)` make each operation that reads values, inside watched modules too."""
 
-    def __init__(self, reader: _Reader) -> None:
+    def __init__(self, run: Callable[[Any, Callable[[], Any], list[Tensor]], Any]) -> None:
         super().__init__()
-        self._reader = reader
+        self._run = run
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in READS_NO_VALUE:
-            self._reader.note(tensor_leaves(args, kwargs))
-        if not is_module_call(func):
-            return func(*args, **kwargs or {})
-        with self:
-            return func.__wrapped__(*args, **kwargs or {})
+        if is_module_call(func):
+            with self:
+                return func.__wrapped__(*args, **kwargs or {})
+        call = partial(func, *args, **kwargs or {})
+        return call() if func in READS_NO_VALUE else self._run(func, call, tensor_leaves(args, kwargs))
 
 
-def _callable_children(blueprint: Blueprint, number: int) -> Iterator[int]:
-    for child in blueprint.parts[number].children.values():
-        if child is not None and blueprint.parts[child].cls.forward is nn.Module.forward:
-            yield from _callable_children(blueprint, child)
-        elif child is not None:
-            yield child
+class _Lineage:
+    """Marks each tensor with a hash of the operations that led to it from the example and the weights.
+
+    Values alone would miss a small term, and anything where the stand-in weights give zeros or NaNs.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], marks: Mapping[Tensor, int | None]) -> None:
+        self._marks = WeakIdKeyDictionary({weight: hash(name) for name, weight in weights.items()})
+        self._marks.update(marks)
+
+    def mark_of(self, tensor: Tensor) -> int | None:
+        mark: int | None = self._marks.get(tensor)
+        return mark
+
+    def run(self, func: Any, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
+        marks = tuple(map(self.mark_of, tensors))
+        if all(mark is None for mark in marks):
+            return call()
+        counts = {id(x): _writes(x) for x in tensors}
+        output = call()
+        for x in (*tensor_leaves(output), *tensors):
+            if counts.get(id(x)) != _writes(x):  # It is new, or was written.
+                self._marks[x] = hash((getattr(func, "__name__", None), marks))
+        return output
+
+    def describe(self, output: Any) -> list[Any]:
+        """What is compared of an output, as a flat list."""
+        parts = list(_parts(output))
+        return [*parts, *(self.mark_of(part) for part in parts if isinstance(part, Tensor))]
 
 
-def _refuse_shared_writes(apply: Apply, scene: Scene, users: Mapping[str, set[int]]) -> None:
-    before, after = apply.buffers, read_buffers(apply._blueprint, scene.clone, scene.tensors)
-    for name, buffer in before.items():
-        if len(users.get(name, ())) > 1 and not _is_close(after[name].cpu(), buffer.cpu(), tolerance=0):
-            raise ValueError(
-                f"the buffer {name!r} is written, and stages {sorted(users[name])} would each have a copy. "
-                "Cut where one stage holds all its uses"
-            )
+def _writes(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else write_count(tensor)
 
 
-def _place_the_unused(apply: Apply, users: dict[str, set[int]]) -> None:
-    """A weight that the example did not need goes with the one that was registered before it."""
-    stage = 0
-    for name in apply._outline.paths:
-        users[name] = users[name] or {stage}
-        stage = min(users[name])
+def _parts(value: Any) -> Iterator[Any]:
+    """Other objects, such as a cache of keys and values that each stage fills anew, count by their class."""
+    if hasattr(value, "__dataclass_fields__"):
+        value = {name: getattr(value, name, None) for name in value.__dataclass_fields__}
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        yield len(value)
+        for item in value:
+            yield from _parts(item)
+    else:
+        yield value if isinstance(value, Tensor | int | float | str) else type(value).__qualname__
 
 
-def _check(rehearsal: Rehearsal, stages: list[Stage], expected: Any, cuts: list[str]) -> None:
-    advice = (
-        "Its parts must hand each other values as arguments and results, not through attributes or hooks. "
-        "Cut elsewhere, or write the stages with ps.Stage"
-    )
-    x, buffers = rehearsal.example(), rehearsal.apply.buffers
-    try:
-        with seeded(0, rehearsal.device):
-            for stage in stages:
-                x, _ = stage.fn.with_buffers(rehearsal.weights, buffers, x)  # type: ignore[attr-defined]
-        is_same = _is_close(x, expected, tolerance=1e-3)
-    except Exception as error:
-        raise ValueError(
-            f"the module cannot be split at {cuts}, as a stage raises {error!r}. {advice}"
-        ) from error
-    if not is_same:
-        raise ValueError(f"the module cannot be split at {cuts}, as the stages give another output. {advice}")
-
-
-def _is_close(found: Any, expected: Any, *, tolerance: float) -> bool:
-    """Other objects, such as a cache of keys and values that each stage fills anew, are not compared."""
-    if isinstance(expected, Tensor):
-        if not isinstance(found, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
-            return False
-        if not expected.is_floating_point() or not expected.numel():
-            return torch.equal(found, expected)
-        scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-        return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
-    if hasattr(expected, "__dataclass_fields__") and type(found) is type(expected):
-        found, expected = vars(found), vars(expected)
-    if isinstance(expected, Mapping) and isinstance(found, Mapping):
-        found, expected = list(found.items()), list(expected.items())
-    if isinstance(expected, list | tuple) and isinstance(found, list | tuple):
-        return len(found) == len(expected) and all(
-            map(partial(_is_close, tolerance=tolerance), found, expected)
-        )
-    return type(found) is type(expected) and (
-        not isinstance(expected, int | float | str) or found == expected
-    )
+def _is_close(found: Any, expected: Any) -> bool:
+    if not isinstance(expected, Tensor):
+        return type(found) is type(expected) and repr(found) == repr(expected)
+    if not isinstance(found, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not expected.is_floating_point() or not expected.numel():
+        return torch.equal(found, expected)
+    # A GPU's sums change order from run to run.
+    margin = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) * (1e-6 if expected.is_cpu else 1e-3)
+    return torch.allclose(found, expected, rtol=0, atol=margin, equal_nan=True)

@@ -7,20 +7,22 @@ stage needs travel with the tape; of the others, just the shapes do. Each operat
 stage, whatever the shapes, the control flow and the random draws.
 """
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from purescale.modules.precision import cast_floats
-from purescale.pipelining.messages import put_together, take_apart
-from purescale.pipelining.splitting.parts import Scene, absent
+from purescale.pipelining.messages import put_together, take_apart, tensor_leaves
+from purescale.pipelining.splitting.parts import Scene, absent, expect_gradient
 
 _PROPERTIES = "shape dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse"
 READS_NO_VALUE = frozenset(
@@ -42,13 +44,21 @@ Origin: TypeAlias = tuple[str, str, int, int]
 name, how many such events there have been, and the tensor's place in the result."""
 
 
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_on_host: bool
+    wants_gradient: bool = False
+    """Set at a cut, for a tensor that Python still holds and that stays behind."""
+
+
 class Tape(NamedTuple):
     """What one stage hands the next."""
 
-    events: list[tuple[str, bytes | None, list[int | str]]]
-    """A name, the result's skeleton unless it is one tensor, and each tensor's slot or first name."""
-    forms: list[tuple[tuple[int, ...], torch.dtype, bool]]
-    """For each slot, the shape, the type, and whether it is on the host."""
+    events: list[tuple[str, str, bytes | None, list[int | str]]]
+    """A name, the numbers among the arguments, the result's skeleton unless it is one tensor, and each
+    tensor's slot or first name."""
+    forms: list[Form]
     values: dict[int, Tensor]
 
 
@@ -72,11 +82,13 @@ def arguments_of(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def run_stage(script: Script, stage: int, scene: Scene, x: Any) -> Any:
     """The tape at the stage's end or, for the last stage, the module's output."""
-    player = Player(script, scene, stage, x if stage else None)
+    player = Player(script, scene, stage, Tape(*x) if stage else None)
     try:
-        return player.play(x)
+        output = player.play(x)
     except _Stop:
-        return player.tape
+        return tuple(player.tape)  # A checkpoint around the next stage looks into plain tuples.
+    player.require_last()
+    return output
 
 
 class _Stop(BaseException):
@@ -100,7 +112,7 @@ class Player(TorchFunctionMode):
         self._received = {} if tape is None else tape.values
         self._replayed: list[Tensor] = []
         self._hollow: set[int] = set()
-        self._copies = {slot: (copy := value.clone(), copy.grad_fn) for slot, value in self._received.items()}
+        self._sources = [(x, x.grad_fn, x.clone()) for x in self._received.values() if x.requires_grad]
 
     def play(self, microbatch: Any) -> Any:
         for number in self._script.paths:
@@ -110,14 +122,15 @@ class Player(TorchFunctionMode):
             args, kwargs = self._replay(_INPUTS)
         else:
             inputs, dtype = arguments_of(self._script.inputs(microbatch)), self._scene.compute_dtype
-            args, kwargs = self._record(_INPUTS, inputs if dtype is None else cast_floats(inputs, dtype))
+            args, kwargs = self._record(_INPUTS, "", inputs if dtype is None else cast_floats(inputs, dtype))
         with self:
-            output = self._scene.clone.root(*args, **kwargs)
+            return self._scene.clone.root(*args, **kwargs)
+
+    def require_last(self) -> None:
+        """Only the last stage reaches the end of the module's forward."""
         if self._is_replaying or self.stage < len(self._script.cuts):
-            raise _other_path(
-                f"it ended without calling {self._path_of_cut(self.stage - self._is_replaying)!r}"
-            )
-        return output
+            missed = self._script.cuts[self.stage - self._is_replaying]
+            raise _other_path(f"it ended without calling {self._script.paths[missed]!r}")
 
     def slot_of(self, tensor: Tensor) -> int | None:
         slot = self._slots.get(id(tensor))
@@ -136,62 +149,74 @@ class Player(TorchFunctionMode):
             return func(*args, **kwargs)
         else:
             name = getattr(func, "__name__", "an operation")
-        events = self.tape.events
-        if self._is_replaying and self._position < len(events) and events[self._position][0] == name:
-            return self._replay(name)
+        leaves = optree.tree_leaves((args, kwargs))
         # A call with no tensor on either side, such as that of no_grad, is made in every stage.
-        is_event = number is not None or bool(tensor_leaves(args, kwargs))
-        if self._is_replaying and is_event:
+        is_event = number is not None or any(isinstance(leaf, Tensor) for leaf in leaves)
+        if not self._is_replaying:
+            output = func(*args, **kwargs)
+            is_event = is_event or bool(tensor_leaves(output))
+            return self._record(name, _numbers_in(leaves), output) if is_event else output
+        events = self.tape.events
+        if self._position < len(events) and events[self._position][0] == name:
+            if (numbers := _numbers_in(leaves)) != (before := events[self._position][1]):
+                raise _other_path(f"it called {name!r} with {numbers}, and the stage before with {before}")
+            return self._replay(name)
+        if is_event:
             raise _other_path(f"it called {name!r} where the stage before did not")
-        output = func(*args, **kwargs)
-        return (
-            self._record(name, output)
-            if not self._is_replaying and (is_event or tensor_leaves(output))
-            else output
-        )
+        return func(*args, **kwargs)
 
     def before_call(self, number: int) -> None:
         cuts = self._script.cuts
         if self._is_replaying and number == cuts[self.stage - 1]:
             self._begin()
         elif not self._is_replaying and self.stage < len(cuts) and number == cuts[self.stage]:
-            self.tape.values.update(self._needed_later())
+            self._pack()
             raise _Stop
 
     def _begin(self) -> None:
         if self._position < len(self.tape.events):
             raise _other_path(f"it left out {self.tape.events[self._position][0]!r}")
-        for slot, (copy, source) in self._copies.items():
-            if copy.grad_fn is not source:  # A replayed autograd.Function has taken it for its own output.
+        # A replayed autograd.Function takes a tensor for its own output, and so changes its history.
+        for tensor, source, copy in self._sources:
+            if tensor.grad_fn is not source:
                 with torch.enable_grad():
-                    copy.detach_().copy_(self._received[slot])
-        self._is_replaying, self._replayed, self._copies, self._received = False, [], {}, {}
+                    _Heir.apply(copy, [tensor])  # type: ignore[no-untyped-call]
+        for slot in self._hollow:
+            expect_gradient(self._replayed[slot], self.tape.forms[slot].wants_gradient)
+        self._is_replaying, self._replayed, self._sources, self._received = False, [], [], {}
 
-    def _needed_later(self) -> dict[int, Tensor]:
+    def _pack(self) -> None:
         """Masks and indices go as long as Python holds them: their use varies with the data."""
-        last_use, needed = self._script.last_use, {}
         for slot, (reference, origin) in enumerate(zip(self._tensors, self.origins, strict=True)):
             tensor = reference()
             if tensor is None or slot in self._hollow:
                 continue
-            if not tensor.is_floating_point() or last_use.get(origin, self.stage + 1) > self.stage:
-                needed[slot] = tensor
-        return needed
+            if self._script.last_use.get(origin, math.inf) > self.stage or not tensor.is_floating_point():
+                self.tape.values[slot] = tensor
+            elif tensor.requires_grad:
+                self.tape.forms[slot] = self.tape.forms[slot]._replace(wants_gradient=True)
 
-    def _record(self, name: str, output: Any) -> Any:
-        skeleton, tensors = (None, [output]) if isinstance(output, Tensor) else take_apart(output)
+    def _record(self, name: str, numbers: str, output: Any) -> Any:
+        if self.stage == len(self._script.cuts):  # No stage will replay it.
+            return output
+        try:
+            skeleton, tensors = (None, [output]) if isinstance(output, Tensor) else take_apart(output)
+        except TypeError as error:
+            raise _cannot_replay(name, f"its result does not pickle ({error})") from error
         references: list[int | str] = []
         self._counts[self._latest, name] += 1
         for place, tensor in enumerate(tensors):
             known = self.names.get(id(tensor), self.slot_of(tensor))
             if known is None:
-                self.tape.forms.append((tuple(tensor.shape), tensor.dtype, tensor.is_cpu))
+                self.tape.forms.append(Form(tuple(tensor.shape), tensor.dtype, tensor.is_cpu))
+            elif isinstance(known, int) and tensor.shape != self.tape.forms[known].shape:
+                raise _cannot_replay(name, "it changes a tensor's shape in place")
             references.append(self._add(tensor, name, place) if known is None else known)
-        self.tape.events.append((name, skeleton, references))
+        self.tape.events.append((name, numbers, skeleton, references))
         return output
 
     def _replay(self, name: str) -> Any:
-        _, skeleton, references = self.tape.events[self._position]
+        *_, skeleton, references = self.tape.events[self._position]
         self._position += 1
         self._counts[self._latest, name] += 1
         tensors = []
@@ -205,13 +230,12 @@ class Player(TorchFunctionMode):
         return tensors[0] if skeleton is None else put_together(skeleton, tensors)
 
     def _stand_in(self, slot: int, name: str) -> Tensor:
-        if slot in self._copies:
-            return self._copies[slot][0]
-        shape, dtype, on_host = self.tape.forms[slot]
+        if slot in self._received:
+            return self._received[slot]
+        shape, dtype, is_on_host, wants_gradient = self.tape.forms[slot]
         self._hollow.add(slot)
-        return absent(
-            f"a result of {name}", shape, dtype, torch.device("cpu") if on_host else self._scene.device
-        )
+        device = torch.device("cpu") if is_on_host else self._scene.device
+        return expect_gradient(absent(f"a result of {name}", shape, dtype, device), wants_gradient)
 
     def _add(self, tensor: Tensor, name: str, place: int) -> int:
         self._slots[id(tensor)] = len(self._tensors)
@@ -219,8 +243,17 @@ class Player(TorchFunctionMode):
         self.origins.append((self._latest, name, self._counts[self._latest, name], place))
         return self._slots[id(tensor)]
 
-    def _path_of_cut(self, index: int) -> str:
-        return self._script.paths[self._script.cuts[index]]
+
+class _Heir(torch.autograd.Function):
+    """Makes a tensor pass its gradient to `source`, whatever it came from."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, holder: list[Tensor]) -> Tensor:
+        return holder[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
 
 
 def is_module_call(func: Any) -> bool:
@@ -242,12 +275,19 @@ def _watched(cls: type[nn.Module]) -> type[nn.Module]:
     return type(cls.__name__, (cls,), {"__call__": call, **names})
 
 
-def tensor_leaves(*trees: Any) -> list[Tensor]:
-    return [leaf for tree in trees for leaf in optree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _numbers_in(leaves: list[Any]) -> str:
+    """Each stage runs the Python code again, and one that draws or counts would get other numbers."""
+    parts = [x for leaf in leaves for x in ((leaf.start, leaf.stop) if type(leaf) is slice else (leaf,))]
+    return repr([x for x in parts if isinstance(x, int | float | np.number)])
+
+
+def _cannot_replay(name: str, reason: str) -> ValueError:
+    return ValueError(f"a later stage cannot replay {name!r}, as {reason}. Cut before it, or use ps.Stage")
 
 
 def _other_path(what: str) -> ValueError:
     return ValueError(
-        f"the module's forward took another path than the split expects: {what}. Only tensors may decide the "
-        "path in the modules that hold a cut, and each cut must be reached. Cut elsewhere, or use ps.Stage"
+        f"the module's forward took another path than the split expects: {what}. In the modules that hold a "
+        "cut, random draws must be torch's, only tensors may decide the path, and each cut must be reached. "
+        "Cut elsewhere, or use ps.Stage"
     )

@@ -1,0 +1,62 @@
+"""Tensors that share memory, and the writes that a pipeline must therefore refuse.
+
+Stages get their inputs as separate tensors, and each device has its own batch. So a write that one process
+would see through another tensor is lost to the values, to the gradients, or to both.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from purescale.gradients.private import write_count
+
+
+class ReadOnly:
+    """Tensors that must stay as they are."""
+
+    def __init__(self, tensors: Iterable[Tensor], complaint: str) -> None:
+        self.tensors = [tensor for tensor in tensors if not tensor.is_inference()]  # torch guards those.
+        self._counts, self._complaint = list(map(write_count, self.tensors)), complaint
+
+    def require_unwritten(self) -> None:
+        if list(map(write_count, self.tensors)) != self._counts:
+            raise ValueError(self._complaint)
+
+
+def sharing(tensors: Sequence[Tensor], others: Iterable[Tensor]) -> list[bool]:
+    """For each tensor, whether it may overlap itself, another of them, or one of `others`."""
+    spans = list(map(_span, (*tensors, *others)))
+    shares = [not tensor.is_nested and _overlaps_itself(tensor) for tensor in tensors]
+    shares += [True] * (len(spans) - len(shares))
+    reach = farthest = 0
+    for index in sorted(range(len(spans)), key=spans.__getitem__):
+        start, stop = spans[index]
+        if start < reach:
+            shares[index] = shares[farthest] = True
+        if stop > reach:
+            reach, farthest = stop, index
+    return shares[: len(tensors)]
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last, with any gaps."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return 0, 0
+    start = tensor.data_ptr()
+    return start, start + extent(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return False
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
