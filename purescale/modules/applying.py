@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from purescale.modules.blueprint import Blueprint, Clone
 from purescale.modules.buffers import SMALL, Lender, read_buffers
 from purescale.modules.checking import weights_of
-from purescale.modules.huggingface import restore_configs
+from purescale.modules.huggingface import keep_kernels, restore_configs
 from purescale.modules.precision import cast_at_layers, cast_floats
 from purescale.modules.private import own_buffers
 from purescale.modules.recomputing import recompute_forward
@@ -98,8 +98,12 @@ class Apply(Opaque):
         return changed
 
     def with_training(self, training: bool) -> Self:
-        """An `apply` that runs as after `module.train(training)`. This one is unchanged."""
+        """An `apply` whose modules have the modes that `module.train(training)` would give them.
+
+        Nothing else that an override of `train` does is carried over, and this `apply` is unchanged.
+        """
         clone = self._meta_clone()
+        keep_kernels(clone.modules)
         clone.root.train(training)
         changed = copy.copy(self)
         changed._modes = tuple(module.training for module in clone.modules)

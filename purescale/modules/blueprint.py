@@ -1,9 +1,7 @@
 """A module without its tensors, from which any number of independent clones can be built."""
 
-import gc
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from purescale.collector import collector_paused
 from purescale.modules.private import BUFFERS, CHILDREN, PARAMETERS, STATE_DICT_HOOKS
 from purescale.modules.templates import ATOMS, Opaque, Survey
 from purescale.trees.outline import join
@@ -37,18 +36,6 @@ class Clone(NamedTuple):
     root: nn.Module
     modules: list[nn.Module]
     """One for each of the blueprint's parts."""
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Collecting amid a clone's thousands of containers would age them, and bring on full passes."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Blueprint(Opaque):
@@ -108,7 +95,7 @@ class Blueprint(Opaque):
         self._template, self._holes = survey.template(), [known[id(hole)] for hole in survey.holes]
         return links
 
-    @_without_collection()
+    @collector_paused()
     def build(
         self,
         parameters: Mapping[str, Tensor],

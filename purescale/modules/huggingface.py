@@ -9,7 +9,13 @@ from typing import Any
 from torch import nn
 
 from purescale.modules.blueprint import Blueprint
-from purescale.modules.private import CHECKPOINT_FUNCTION, FORWARD_HOOKS, IGNORED_ON_LOAD, INPUT_GRADIENT_HOOK
+from purescale.modules.private import (
+    CHECKPOINT_FUNCTION,
+    FORWARD_HOOKS,
+    IGNORED_ON_LOAD,
+    INPUT_GRADIENT_HOOK,
+    USE_KERNELS,
+)
 from purescale.trees.params import Structure
 
 _OWN_CONFIG = "_config_before_remat"
@@ -47,6 +53,13 @@ def restore_configs(modules: Iterable[nn.Module]) -> None:
     for state in map(vars, modules):
         if _OWN_CONFIG in state:
             state["config"] = state.pop(_OWN_CONFIG)
+
+
+def keep_kernels(modules: Iterable[nn.Module]) -> None:
+    """Keep a clone's `train` from choosing kernels anew. That fails on meta, and reaches shared functions."""
+    for state in map(vars, modules):
+        if USE_KERNELS in state:
+            state[USE_KERNELS] = False
 
 
 def obsolete_names(structure: Structure) -> Callable[[str], bool]:

@@ -12,6 +12,8 @@ STATE_DICT_HOOKS = frozenset(name for name in vars(nn.Module()) if "state_dict" 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 INPUT_GRADIENT_HOOK = "make_inputs_require_grads"
 IGNORED_ON_LOAD = "_keys_to_ignore_on_load_unexpected"
+# Its public setter also resets kernels that the original model shares.
+USE_KERNELS = "_use_kernels"
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -11,7 +11,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from importlib import import_module
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -122,6 +121,8 @@ def _take_apart(value: Any) -> _Recipe | None:
     cls = type(value)
     if cls in ATOMS or isinstance(value, (*_NEVER_OPENED, Opaque)):
         return None
+    if cls is _Global:
+        return _Recipe(tuple, list(value))
     if isinstance(value, tuple | set | frozenset):
         return _Recipe(getattr(cls, "_make", cls), list(value))
     if cls is list:
@@ -143,21 +144,31 @@ def _take_apart(value: Any) -> _Recipe | None:
     return _take_object_apart(value)
 
 
+class _Global(NamedTuple):
+    """A global that may lead to a hole. If it does, it is rebuilt as a plain tuple."""
+
+    name: str
+    value: Any
+
+
+class _Scope(NamedTuple):
+    """A function's live globals. Only those in `names` are pickled."""
+
+    values: dict[str, Any]
+    names: list[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Scope, ({name: self.values[name] for name in self.names if name in self.values}, self.names)
+
+
 def _take_function_apart(function: FunctionType) -> _Recipe:
-    scope = function.__globals__
-    names = ("__builtins__", "__name__", *_names_in(function.__code__))
-    used = {name: scope[name] for name in names if name in scope}
+    scope, names = function.__globals__, dict.fromkeys(("__name__", *_names_in(function.__code__)))
     # Following other globals would lead through whole libraries.
-    weights = {
-        k: v for k, v in used.items() if issubclass(type(v), nn.Module | Tensor | MethodType | partial)
-    }
-    home = scope.get("__name__", "")
-    # torch.compile keeps compiled code in the globals of its own wrappers, so those must not be copies.
-    is_torchs = home.startswith("torch.") and not weights
-    others = home if is_torchs else {k: v for k, v in used.items() if k not in weights}
-    make = partial(_make_function, function.__code__, others)
+    followed = [n for n in names if issubclass(type(scope.get(n)), nn.Module | Tensor | MethodType | partial)]
+    make = partial(_make_function, function.__code__, _Scope(scope, [n for n in names if n not in followed]))
+    found = [_Global(name, scope[name]) for name in followed]
     return _Recipe(
-        make, [weights, function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)]
+        make, [found, function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)]
     )
 
 
@@ -241,10 +252,11 @@ def _fill_cell(cell: CellType, parts: list[Any]) -> None:
     cell.cell_contents = parts[0]
 
 
-def _make_function(code: CodeType, scope: dict[str, Any] | str, parts: list[Any]) -> FunctionType:
-    weights, closure, defaults, keyword_defaults, attributes = parts
-    scope = vars(import_module(scope)) if isinstance(scope, str) else scope | weights
-    made = FunctionType(code, scope, None, defaults, closure)
+def _make_function(code: CodeType, scope: _Scope, parts: list[Any]) -> FunctionType:
+    found, closure, defaults, keyword_defaults, attributes = parts
+    rebound = dict(pair for pair in found if type(pair) is tuple or pair.name not in scope.values)
+    # With a copy, what the function writes to its globals is lost. torch.compile keeps its code there.
+    made = FunctionType(code, scope.values | rebound if rebound else scope.values, None, defaults, closure)
     made.__kwdefaults__ = keyword_defaults
     vars(made).update(attributes)
     return made

@@ -1,11 +1,10 @@
 """Make a schedule of a given kind and size."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from purescale.collector import collector_paused
 from purescale.schedules import named
 from purescale.schedules.data import Costs, Schedule, check_size, positive_count
 from purescale.schedules.named import Shape, in_v, looped
@@ -70,22 +69,10 @@ def schedule_microbatches(
     build = _KINDS[kind].build
     if build is None:
         return search(shape, costs, max_activations)
-    with _collector_paused():
+    with collector_paused():
         schedule = build(shape)
     check_fits(kind, schedule, max_activations)
     return schedule
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Actions form no cycles, yet Python would scan them over and over as they pile up."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def check_fits(name: str, schedule: Schedule, max_activations: int | None) -> None:

@@ -10,6 +10,7 @@ import optree
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
@@ -116,7 +117,7 @@ def test_equals_a_module_with_those_weights(kind):
     assert all(parameter.grad is None for parameter in module.parameters())
 
 
-@pytest.mark.parametrize("kind", [k for k in MODELS if k != "traced"])
+@pytest.mark.parametrize("kind", [k for k in MODELS if k not in ("traced", "global")])
 def test_keeps_no_reference_to_the_parameters(kind):
     module = MODELS[kind]()
     apply, params = ps.functional(module)
@@ -153,6 +154,43 @@ def test_compiled_module_uses_the_given_weights(in_place):
         apply, params = ps.functional(module if in_place else torch.compile(module, backend="eager"))
         params, x = perturbed(params), torch.randn(3, 4)
         assert_close(apply(params, x), F.linear(x, *params.values()))
+
+
+def test_a_compiled_closure_uses_the_given_weights():
+    apply, params = ps.functional(Indirect(lambda m: torch.compile(lambda x: m.linear(x), backend="eager")))
+    for scale in (1, 2, 3):
+        weights, x = perturbed(params, scale), torch.randn(3, 4)
+        assert_close(apply(weights, x), F.linear(x, *weights.values()))
+
+
+def test_a_hook_shares_the_globals_of_its_script():
+    script = {"nn": nn}
+    source = """
+def counting(model):
+    def hook(_, __, y):
+        global calls
+        calls += 1
+        return y * model.bias * scale
+    return hook
+
+model, calls = nn.Linear(4, 4), 0
+model.register_forward_hook(counting(model))
+model.register_forward_hook(lambda _, __, y: y + model.bias * scale)
+"""
+    exec(source, script)
+    apply, params = ps.functional(script["model"])
+    storage = weakref.ref(script["model"].bias.untyped_storage())
+    params, x = perturbed(params), torch.randn(4)
+    for scale in (2.0, torch.tensor(3.0)):
+        script["scale"] = scale
+        expected = (F.linear(x, *params.values()) + 1) * params["bias"] * scale
+        assert_close(apply(params, x), expected)
+    assert script["calls"] == 2
+    assert_close(cloudpickle.loads(cloudpickle.dumps(apply))(params, x), expected)
+    del script["model"]
+    gc.collect()
+    assert storage() is None
+    assert_close(apply(params, x), expected)
 
 
 def test_cached_parametrizations_follow_the_given_weights():
@@ -278,3 +316,15 @@ def test_composes_with_torch_func():
         return dict(per_example), torch.func.jvp(lambda p: loss(p, x[0]), (params,), (tangent,))
 
     assert_close(results(apply), results(lambda p, x: torch.func.functional_call(module, dict(p), x)))
+
+
+def test_a_pretrained_model_changes_its_mode(tmp_path):
+    sizes = {"vocab_size": 8, "n_embd": 4, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
+    hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, embd_pdrop=1.0)).save_pretrained(tmp_path)
+    model, tokens = hf.GPT2LMHeadModel.from_pretrained(tmp_path), torch.arange(5)[None]
+    for training in (True, False):
+        apply, params = ps.functional(model)
+        torch.manual_seed(0)
+        logits = apply.with_training(training)(params, tokens).logits
+        torch.manual_seed(0)
+        assert_close(logits, model.train(training)(tokens).logits)
