@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 MAX_ACTIONS = 10_000_000
 
@@ -34,16 +34,26 @@ def actions_of(kind: str, stage: int, microbatches: range) -> Iterator[Action]:
     return map(tuple.__new__, repeat(Action), zip(repeat(kind), repeat(stage), microbatches))
 
 
-class Schedule(NamedTuple):
+class _Fields(NamedTuple):
+    placement: tuple[int, ...]
+    actions: tuple[tuple[Action, ...], ...]
+
+
+class Schedule(_Fields):
     """Where each stage lives, and what each device does in which order.
+
+    Lists are stored as tuples, so a schedule is hashable and compares by value. `validate` checks it.
 
     Attributes:
         placement: The device of each stage.
         actions: For each device, its actions in order.
     """
 
-    placement: tuple[int, ...]
-    actions: tuple[tuple[Action, ...], ...]
+    __slots__ = ()
+
+    def __new__(cls, placement: Sequence[int], actions: Sequence[Sequence[tuple[str, int, int]]]) -> Self:
+        rows = tuple(map(_frozen, actions)) if isinstance(actions, list | tuple) else actions
+        return tuple.__new__(cls, (_frozen(placement), rows))
 
     @property
     def devices(self) -> int:
@@ -76,6 +86,10 @@ class Schedule(NamedTuple):
 
     def _on_first_stage(self, wanted: str) -> int:
         return sum(kind == wanted and stage == 0 for kind, stage, _ in self.actions[self.placement[0]])
+
+
+def _frozen(values: Any) -> Any:
+    return tuple(values) if isinstance(values, list) else values
 
 
 class Costs(NamedTuple):

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,17 +10,10 @@ from purescale.testing import synchronous_schedules
 from tests.schedules.helpers import written
 
 SCHEDULE = written([0, 1], "0F0 0F1 0B0 0B1", "1F0 1I0 1F1 1W0 1B1")
-CSV = "0F0,0F1,0B0,0B1\n1F0,1I0,1F1,1W0,1B1\n"
-VERSION_1 = """{
-  "format": "purescale-schedule",
-  "version": 1,
-  "placement": [0, 1],
-  "actions": [
-    ["0F0", "0F1", "0B0", "0B1"],
-    ["1F0", "1I0", "1F1", "1W0", "1B1"]
-  ]
-}
-"""
+ASYNCHRONOUS = written([1, 0], "1F0 1B0 1U0 1F1 1B1 1U1", "0F0 0F1 0B0 0U0 0B1 0U1")
+# Files of the first release. Every later one must open them, so never change them.
+KEPT = Path(__file__).with_name("version-1")
+CSV, VERSION_1 = (KEPT / "synchronous.csv").read_text(), (KEPT / "synchronous.json").read_text()
 
 
 def read(path, text):
@@ -38,11 +32,14 @@ def test_any_schedule_comes_back(tmp_path, schedule):
         assert load(str(tmp_path / name)) == schedule
 
 
-@pytest.mark.parametrize(("name", "text"), [("a.json", VERSION_1), ("a.csv", CSV)], ids=["json", "csv"])
-def test_the_formats_stay_as_they_are(tmp_path, name, text):
-    assert read(tmp_path / name, text) == SCHEDULE
-    save(SCHEDULE, tmp_path / name)
-    assert (tmp_path / name).read_text() == text
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [("synchronous.json", SCHEDULE), ("synchronous.csv", SCHEDULE), ("asynchronous.json", ASYNCHRONOUS)],
+)
+def test_the_formats_stay_as_they_are(tmp_path, name, schedule):
+    assert load(KEPT / name) == schedule
+    save(schedule, tmp_path / name)
+    assert (tmp_path / name).read_text() == (KEPT / name).read_text()
 
 
 def test_only_json_holds_updates(tmp_path):

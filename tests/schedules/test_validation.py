@@ -128,3 +128,8 @@ def test_lists_and_bare_triples_will_do():
     loose = checked(Schedule(np.array([0]), [[("F", np.int64(0), 0), ["B", 0, 0]]]))
     assert loose == written([0], "0F0 0B0")
     assert type(loose.actions[0][0].stage) is int
+
+
+def test_a_schedule_written_with_lists_is_the_same_value():
+    by_hand = Schedule([0], [[("F", 0, 0), Action("B", 0, 0)]])
+    assert {by_hand} == {written([0], "0F0 0B0")}
