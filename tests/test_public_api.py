@@ -2,12 +2,11 @@
 
 import ast
 import runpy
+from argparse import ArgumentParser
 from pathlib import Path
 
-import typer
-
 import purescale as ps
-from purescale.cli import app
+from purescale.cli import COMMANDS
 
 ROOT = Path(__file__).parent.parent
 reference = runpy.run_path(str(ROOT / "docs" / "reference.py"))
@@ -15,8 +14,11 @@ reference = runpy.run_path(str(ROOT / "docs" / "reference.py"))
 
 def public_lines():
     lines = [name + reference["signature"](value) for name, value in reference["public"]()]
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
-        lines += [f"purescale {name} {flag}" for option in command.params for flag in option.opts]
+    for name, (add_flags, _) in sorted(COMMANDS.items()):
+        add_flags(parser := ArgumentParser(add_help=False))
+        lines += [
+            f"purescale {name} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest]
+        ]
     return lines
 
 

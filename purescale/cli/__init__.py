@@ -1,26 +1,48 @@
-"""The `purescale` command. Each command imports torch only when it runs."""
+"""The `purescale` command. Each command imports torch only when it runs.
 
+It is built on argparse, since importing typer takes longer than `purescale schedule` does.
+"""
+
+import os
 import sys
-
-import typer
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from typing import NoReturn
 
 from purescale.cli import export, schedule, train
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(train.train)
-app.command()(schedule.schedule)
-app.command()(export.export)
-app.command("list")(export.list_contents)
+# For each command: what declares its flags, and what runs it.
+COMMANDS = {
+    "train": (train.add_flags, train.train),
+    "schedule": (schedule.add_flags, schedule.schedule),
+    "export": (export.add_export_flags, export.export),
+    "list": (export.add_list_flags, export.list_contents),
+}
 
 
-@app.callback()
-def _purescale() -> None:
-    """Train one PyTorch model on many devices."""
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}; see `{self.prog} --help`")
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and report bad input in one line."""
+    parser = _Parser(prog="purescale", description="Train one PyTorch model on many devices.")
+    parser.set_defaults(run=lambda _: parser.print_help())
+    commands = parser.add_subparsers(title="commands")
+    for name, (add_flags, run) in COMMANDS.items():
+        # An abbreviation that works today would break when a flag is added.
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        add_flags(command)
+        command.set_defaults(run=run)
     try:
-        app(prog_name="purescale")
+        flags = parser.parse_args(arguments)
+        vars(flags).pop("run")(flags)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `purescale list run | head`. Python would flush again as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -2,72 +2,66 @@
 
 import json
 import reprlib
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated, Any
+from argparse import ArgumentParser, Namespace
+from typing import Any
 
-import typer
-
-Directory = Annotated[Path, typer.Argument(help="The folder of checkpoints, or one step's folder.")]
-Step = Annotated[int | None, typer.Option(min=0, help="By default the newest.", show_default=False)]
+from purescale.cli.flags import gigabytes, index, path
+from purescale.schedules.style import printable
 
 
-class Precision(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
+def _add_source(parser: ArgumentParser) -> None:
+    parser.add_argument("directory", type=path, help="the folder of checkpoints, or one step's folder")
+    parser.add_argument("--step", type=index, metavar="N", help="by default the newest")
 
 
-def export(
-    directory: Directory,
-    out: Annotated[Path, typer.Argument(help="The folder to write the model to.")],
-    step: Step = None,
-    part: Annotated[
-        list[str] | None,
-        typer.Option(help="An entry of the saved tree; may be repeated.", show_default="params, buffers"),
-    ] = None,
-    exclude: Annotated[str | None, typer.Option(help="A regex of tensors to leave out.")] = None,
-    dtype: Annotated[Precision | None, typer.Option(help="Round the parameters to this type.")] = None,
-    config: Annotated[Path | None, typer.Option(help="A JSON file to write as config.json.")] = None,
-    max_file_gb: Annotated[float, typer.Option(min=1e-9, max=1e9, help="Cut a larger model up.")] = 50,
-) -> None:
+def add_export_flags(parser: ArgumentParser) -> None:
+    _add_source(parser)
+    flag = parser.add_argument
+    flag("out", type=path, help="the folder to write the model to")
+    flag("--part", action="append", help="an entry of the saved tree; may repeat (default: params, buffers)")
+    flag("--exclude", metavar="REGEX", help="tensors to leave out")
+    flag("--dtype", choices=("float32", "bfloat16", "float16"), help="round the parameters to this type")
+    flag("--config", type=path, metavar="FILE", help="a JSON file to write as config.json")
+    flag("--max-file-gb", type=gigabytes, default=50, metavar="GB", help="cut a larger model up (default 50)")
+
+
+def export(flags: Namespace) -> None:
     """Write a checkpoint's weights as safetensors files for load_state_dict and from_pretrained."""
     import torch
 
     from purescale import checkpoint
 
     written = checkpoint.export(
-        directory,
-        out,
-        step=step,
-        parts=part or None,
-        exclude=exclude,
-        dtype=getattr(torch, dtype) if dtype else None,
-        config=config,
-        max_file_bytes=round(max_file_gb * 1e9),
+        flags.directory,
+        flags.out,
+        step=flags.step,
+        parts=flags.part,
+        exclude=flags.exclude,
+        dtype=flags.dtype and getattr(torch, flags.dtype),
+        config=flags.config,
+        max_file_bytes=round(flags.max_file_gb * 1e9),
     )
-    for path in written:
-        print(path)
+    print(*written, sep="\n")
 
 
-def list_contents(
-    directory: Directory,
-    step: Step = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the same as JSON.")] = False,
-) -> None:
+def add_list_flags(parser: ArgumentParser) -> None:
+    _add_source(parser)
+    parser.add_argument("--json", action="store_true", help="print the same as JSON")
+
+
+def list_contents(flags: Namespace) -> None:
     """List a folder's steps, and what one of them holds."""
     from purescale.checkpoint.restoring import choose_step, contents
     from purescale.comm.backend import local_backend
 
-    steps, step = choose_step(directory, local_backend(), step)
-    held = contents(directory, step=step)
-    if as_json:
+    steps, step = choose_step(flags.directory, local_backend(), flags.step)
+    held = contents(flags.directory, step=step)
+    if flags.json:
         described = {name: _as_json(value) for name, value in held.items()}
         print(json.dumps({"steps": list(steps), "step": step, "contents": described}))
         return
     print(f"steps: {', '.join(map(str, steps))}\nstep {step} holds:")
-    # Names come from a file, and must not steer the terminal.
-    names = [name if name.isprintable() else ascii(name) for name in held]
+    names = list(map(printable, held))  # They come from a file, and must not steer the terminal.
     width = max(map(len, names), default=0)
     for name, value in zip(names, held.values(), strict=True):
         print(f"  {name:{width}}  {_as_text(value)}")

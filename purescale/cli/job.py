@@ -13,6 +13,8 @@ DRAIN_STEPS = 50
 class Job:
     """The flags of the same names. Without a pipeline, `pipe_devices` is 1."""
 
+    data: Path | None
+    device: str | None
     ranks: int
     zero: int
     steps: int
@@ -25,19 +27,13 @@ class Job:
     microbatches: int
     pipeline: str | None
     pipe_devices: int
-    weights: str
+    weights: str | None
     experts: int | None
     offload: bool
     checkpoint: Path | None
     save_every: int | None
     keep: int | None
     as_json: bool
-
-    @property
-    def model_flags(self) -> str:
-        """What a checkpoint and the run that resumes it must agree on."""
-        experts = f" --experts {self.experts}" if self.experts else ""
-        return f"--width {self.width} --layers {self.layers}{experts}"
 
     def saves_at(self, step: int) -> bool:
         """Whether a checkpoint is due once so many steps are done."""

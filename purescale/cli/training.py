@@ -1,11 +1,9 @@
 """The loop of `purescale train`, as each rank runs it."""
 
 import signal
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ import purescale as ps
 from purescale.cli.job import Job
 from purescale.cli.quality import show_quality
 from purescale.cli.reporting import Reporter
+from purescale.cli.resuming import require_writable, resume, settings_of
 from purescale.models import Text
 
 BYTES = 256
@@ -30,10 +29,11 @@ def run(backend: ps.Backend, job: Job, text: Text) -> None:
     apply, params = ps.functional(_model(job, mesh))
     params, grad_fn = _lay_out(job, apply, params, mesh)
     opt = _optimizer(job)
-    state = opt.init(params)
-    params, state, step = _resume(job, params, state, mesh)
-    if job.checkpoint and step < job.steps:
-        _require_writable(job.checkpoint.expanduser())
+    state, step, settings = opt.init(params), 0, settings_of(job, text)
+    if job.checkpoint:
+        params, state, step = resume(job.checkpoint, settings, params, state, mesh)
+        if step < job.steps:
+            require_writable(job.checkpoint)
     is_terminated = _watch_sigterm(mesh) if job.checkpoint else lambda: False
 
     def rows_at(step: int) -> dict[str, Tensor]:
@@ -44,7 +44,7 @@ def run(backend: ps.Backend, job: Job, text: Text) -> None:
     stopping = False
     with Reporter(job, backend, step) as reporter:
         while step < job.steps and not stopping:
-            if job.is_asynchronous:
+            if job.weights:  # Only an asynchronous pipeline has a policy.
                 steps = range(step, job.next_drain(step))
                 params, state, _ = _pipeline(job, apply, mesh, updates=len(steps)).train_async(
                     opt,
@@ -63,7 +63,7 @@ def run(backend: ps.Backend, job: Job, text: Text) -> None:
                 step += 1
             stopping = is_terminated()
             if job.checkpoint and (stopping or job.saves_at(step)):
-                tree = {"model": job.model_flags, "params": params, "state": state}
+                tree = {"settings": settings, "params": params, "state": state}
                 ps.save(job.checkpoint, tree, mesh, step=step, keep=job.keep)
 
     if step >= job.steps and not job.as_json:
@@ -91,7 +91,7 @@ def _loss(output: Any, batch: dict[str, Tensor]) -> ps.Mean:
     return loss
 
 
-def _lay_out(job: Job, apply: Any, params: Any, mesh: ps.Backend) -> tuple[Any, Callable[..., Any]]:
+def _lay_out(job: Job, apply: ps.Apply, params: Any, mesh: ps.Backend) -> tuple[Any, Callable[..., Any]]:
     """This rank's parameters and the gradient function: all that a layout changes."""
     experts = ps.moe.FeedForward if job.experts else None
     shard = partial(ps.shard, params, mesh, zero=job.zero, experts=experts, offload=job.offload)
@@ -105,7 +105,7 @@ def _lay_out(job: Job, apply: Any, params: Any, mesh: ps.Backend) -> tuple[Any, 
     return shard(), ps.value_and_grad(loss_fn, mesh, microbatches=job.microbatches)
 
 
-def _pipeline(job: Job, apply: Any, mesh: ps.Backend, *, updates: int = 1) -> ps.pipelining.Pipeline:
+def _pipeline(job: Job, apply: ps.Apply, mesh: ps.Backend, *, updates: int = 1) -> ps.pipelining.Pipeline:
     schedule = job.schedule(updates)
     # With bytes for tokens the embedding and head cost little, so it is the blocks that are shared out.
     count, places = schedule.stages, [*(rf"blocks\.{n}" for n in range(job.layers)), "head"]
@@ -125,27 +125,6 @@ def _optimizer(job: Job) -> ps.optim.Optimizer:
         return ps.optim.sgd(lr, momentum=0.9)
     adamw = ps.optim.adamw(lr, betas=(0.9, 0.95))
     return adamw if job.is_asynchronous else ps.optim.chain(ps.optim.clip_by_global_norm(1.0), adamw)
-
-
-def _resume(job: Job, params: Any, state: Any, mesh: ps.Backend) -> tuple[Any, Any, int]:
-    if job.checkpoint is None or ps.latest_step(job.checkpoint, mesh) is None:
-        return params, state, 0
-    saved, _ = ps.restore(job.checkpoint, {"model": ""}, mesh)
-    if saved["model"] != job.model_flags:
-        raise ValueError(
-            f"{job.checkpoint} holds a model of {saved['model']}, not {job.model_flags}: "
-            "give those flags, or another --checkpoint."
-        )
-    saved, step = ps.restore(job.checkpoint, {"params": params, "state": state}, mesh, donate=True)
-    return saved["params"], saved["state"], step
-
-
-def _require_writable(folder: Path) -> None:
-    """Fail now, and not at the first save, when the training would be lost."""
-    if (folder / "manifest.json").exists():
-        raise ValueError(f"{folder} is one step's folder: give --checkpoint the folder above it.")
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
 
 
 def _watch_sigterm(backend: ps.Backend) -> Callable[[], bool]:

@@ -5,10 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from typer.testing import CliRunner
 
 import purescale as ps
-from purescale.cli import app
+from purescale.cli import main
 from tests.checkpoint.helpers import assert_same, on_disk, save_weights, simulate, weights
 from tests.checkpoint.test_format import KEPT
 
@@ -68,7 +67,7 @@ def test_transformers_loads_an_export_with_its_tie_and_config(tmp_path, max_file
     torch.testing.assert_close(loaded(tokens).logits, trained(tokens).logits)
 
 
-def test_the_command_chooses_parts_rounds_and_copies_a_config(tmp_path):
+def test_the_command_chooses_parts_rounds_and_copies_a_config(tmp_path, capsys):
     tree = {"ema": weights(), "buffers": {"mean": torch.tensor(1.001), "count": torch.tensor(2**24 + 1)}}
     ps.save(tmp_path / "run", tree, None, step=1)
     save_weights(tmp_path / "run", 2)
@@ -86,12 +85,9 @@ def test_the_command_chooses_parts_rounds_and_copies_a_config(tmp_path):
         "bfloat16",
         "--config",
     ]
-    result = CliRunner().invoke(
-        app, ["export", f"{tmp_path}/run", f"{tmp_path}/out", *flags, f"{tmp_path}/c.json"]
-    )
-    assert result.output.split() == [
-        f"{tmp_path}/out/{name}" for name in ("model.safetensors", "config.json")
-    ]
+    main(["export", f"{tmp_path}/run", f"{tmp_path}/out", *flags, f"{tmp_path}/c.json"])
+    written = capsys.readouterr().out.split()
+    assert written == [f"{tmp_path}/out/{name}" for name in ("model.safetensors", "config.json")]
     names = ("embed", "head", "experts", "scale", "frozen", "empty")
     expected = {name: weights()[name].bfloat16() for name in names} | tree["buffers"]
     assert_same(load_file(tmp_path / "out/model.safetensors"), expected)
@@ -138,13 +134,15 @@ def test_an_export_overwrites_nothing_and_passes_no_damage_on(tmp_path):
     assert not os.listdir(tmp_path / "new")
 
 
-def test_the_list_command_shows_steps_tensors_and_values(tmp_path):
-    lines = [
-        " ".join(line.split()) for line in CliRunner().invoke(app, ["list", str(KEPT)]).output.splitlines()
-    ]
+def test_the_list_command_shows_steps_tensors_and_values(tmp_path, capsys):
+    def listed(*arguments):
+        main(["list", *map(str, arguments)])
+        return capsys.readouterr().out
+
+    lines = [" ".join(line.split()) for line in listed(KEPT).splitlines()]
     assert {"steps: 3", "params.head.weight float32 [5, 3]", "notes.best inf"} <= set(lines)
     assert "own.rows 10 on rank 0; differs among 2 ranks" in lines
-    listing = json.loads(CliRunner().invoke(app, ["list", str(KEPT), "--json"]).output)
+    listing = json.loads(listed(KEPT, "--json"))
     assert listing["contents"]["params.norm.scale"] == {"dtype": "bfloat16", "shape": []}
     ps.save(tmp_path, {"[red]\x1b[2J": "\x1b[2J"}, None, step=0)
-    assert r"'[red]\x1b[2J'  '\x1b[2J'" in CliRunner().invoke(app, ["list", str(tmp_path)]).output
+    assert r"[red]\x1b[2J  '\x1b[2J'" in listed(tmp_path)

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 
@@ -13,10 +12,11 @@ def run(monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("COLUMNS", "100")
 
     def output(arguments):
-        monkeypatch.setattr(sys, "argv", ["purescale", "schedule", *arguments.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or capsys.readouterr().out
+        try:
+            main(["schedule", *arguments.split()])
+        except SystemExit as stop:
+            return stop.code or capsys.readouterr().out
+        return capsys.readouterr().out
 
     return output
 
@@ -73,10 +73,11 @@ def test_a_comparison_at_given_stages_takes_the_costs_as_they_are(run):
     ("arguments", "message"),
     [
         ("zb", "use one of gpipe"),
-        ("gpipe -d 0", "devices must be at least 1"),
-        ("--stages-per-device 0", "stages_per_device must be at least 1"),
-        ("--max-activations 0", "max_activations must be at least 1"),
-        ("--forward fast", "--forward is 'fast'"),
+        ("gpipe -d 0", "--devices/-d: must be a whole number from 1"),
+        ("--stages-per-device 0", "--stages-per-device: must be a whole number from 1"),
+        ("--max-activations 0", "--max-activations: must be a whole number from 1"),
+        ("--forward fast", "--forward: give a number, or one for each stage"),
+        ("--micro 2", "unrecognized arguments: --micro"),
         ("gpipe --link nan", "give a finite time"),
         ("--forward 1,2", "give one number, or 4"),
         ("-m 10000000", "past the limit"),

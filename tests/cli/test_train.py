@@ -4,7 +4,6 @@ import functools
 import json
 import re
 import signal
-import sys
 
 import pytest
 import torch
@@ -25,10 +24,12 @@ def command(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # Simulated ranks are threads.
 
     def run(flags):
-        monkeypatch.setattr(sys, "argv", f"purescale train {TINY} --steps 4 {flags}".split())
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code or capsys.readouterr().out
+        try:
+            main(f"train {TINY} --steps 4 {flags}".split())
+        except SystemExit as ending:
+            return ending.code
+        output, run.notices = capsys.readouterr()
+        return output
 
     return run
 
@@ -148,10 +149,27 @@ def test_ampnet_resumes_from_a_drain(command):
     assert losses("--checkpoint halves --steps 2") + losses("--checkpoint halves") == whole
 
 
-def test_a_checkpoint_of_another_model_is_refused(command):
-    command("--checkpoint run --steps 1 --json")
-    error = command("--checkpoint run --width 32")
-    assert error.startswith("error: run holds a model of --width 16 --layers 3, not --width 32 --layers 3")
+def test_a_checkpoint_goes_on_only_as_the_same_run(command, tmp_path):
+    for name, text in {"a": "one text", "moved": "one text", "b": "two text"}.items():
+        (tmp_path / name).write_text(text * 20)
+    run = "--checkpoint run --json --ranks 1"
+    command(f"{run} --data a --steps 1")
+    for flags, difference in {
+        "--data a --width 32 --seed 6": "--width 16 and --seed 5, not --width 32 and --seed 6",
+        "--data a --experts 2": "no --experts, not --experts 2",
+        "--data b": "--data .*, not --data",
+        "": "--data .*, not no --data",
+        "--data a --pipeline ampnet --weights spectrain": "AdamW .*, not SGD",
+    }.items():
+        assert re.match(f"error: run holds a run with {difference}", command(f"{run} {flags}"))
+    assert ps.latest_step("run") == 1
+    command(f"{run} --data moved --steps 2 --zero 3")
+    assert command.notices == ""
+    command(f"{run} --data a --steps 3 --lr 0.5 --batch 4")
+    assert command.notices == (
+        "run was trained with --lr 0.003 and --batch 8, and goes on with --lr 0.5 and --batch 4.\n"
+    )
+    assert ps.latest_step("run") == 3
 
 
 def test_a_folder_that_cannot_be_saved_to_is_refused_before_any_step(command, tmp_path, monkeypatch):
@@ -176,13 +194,14 @@ def test_a_diverged_run_still_prints_json(command):
         ("--data short.txt", "short.txt has only 5 bytes"),
         ("--data .", "directory"),
         ("--checkpoint short.txt/run", "short.txt/run must be a folder"),
-        ("--ranks 0", "--ranks must be at least 1"),
-        ("--zero 4", "--zero must be one of 0, 1, 2, 3"),
+        ("--ranks 0", "--ranks: must be a whole number from 1"),
+        ("--ranks two", "--ranks: must be a whole number from 1, not 'two'"),
+        ("--zero 4", "--zero: invalid choice"),
         ("--seed -1", "--seed"),
         ("--lr nan", "--lr"),
         ("--width 129", "heads do not divide"),
         ("--device cuda:7", "cuda:7"),
-        ("--pipeline zb", "gpipe, 1f1b"),
+        ("--pipeline zb", "gpipe.*1f1b"),
         ("--pipe-devices 2", "needs --pipeline"),
         ("--pipeline 1f1b --ranks 3 --pipe-devices 2", "multiple of --pipe-devices 2"),
         ("--pipeline zb_v --ranks 3", "6 stages"),

@@ -150,9 +150,9 @@ def test_schedules_and_costs_are_pytrees():
 
 def test_nothing_heavy_is_imported():
     program = (
-        "import sys, purescale as ps; from purescale.cli import app;"
+        "import sys, purescale as ps; from purescale.cli import main;"
         "ps.simulate(ps.schedule_microbatches('auto', devices=2, microbatches=4));"
-        "app(['schedule', 'zb_v'], standalone_mode=False);"
+        "main(['schedule', 'zb_v']);"
         "sys.exit(str({'torch', 'numpy', 'optree', 'matplotlib'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr == "set()\n"

@@ -1,0 +1,41 @@
+"""Reading the values of flags."""
+
+import math
+import os
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+Number = TypeVar("Number", int, float)
+
+
+def _number(kind: type[Number], low: float, high: float, wanted: str) -> Callable[[str], Number]:
+    def read(text: str) -> Number:
+        with suppress(ValueError):
+            if low <= kind(text) < high:
+                return kind(text)
+        raise ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+    return read
+
+
+count = _number(int, 1, math.inf, "a whole number from 1")
+index = _number(int, 0, 2**63, "a whole number from 0 to 2^63 - 1")
+positive = _number(float, math.ulp(0), math.inf, "a positive number")
+gigabytes = _number(float, 1e-9, 1e9, "a number from 1e-9 to 1e9")
+
+
+def path(text: str) -> Path:
+    """The shell leaves the `~` of `--flag=~/folder` alone."""
+    return Path(os.path.expanduser(text))
+
+
+def times(text: str) -> float | list[float]:
+    """One time, or one for each stage."""
+    try:
+        values = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ArgumentTypeError(f"give a number, or one for each stage as in 2,2,3.5, not {text!r}") from None
+    return values[0] if len(values) == 1 else values
