@@ -3,20 +3,21 @@
 import inspect
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import purescale as ps
 from purescale.comm import Handle
-from purescale.modules.applying import Apply
-from purescale.modules.pretrained import WeightFiles
+from purescale.modules import WeightFiles
 
 PAGE = Path(__file__).with_name("api.md")
 PACKAGES = ("optim", "schedules", "pipelining", "moe", "checkpoint", "models", "testing")
 # Users get these from calls, so their constructors are internal.
-UNNAMED = (Apply, Handle, WeightFiles)
-RETURNED = (*UNNAMED, ps.Backend, ps.Sharded, ps.pipelining.Pipeline)
+UNNAMED = (Handle, WeightFiles)
+RETURNED = (*UNNAMED, ps.Apply, ps.Backend, ps.Sharded, ps.models.Text, ps.pipelining.Pipeline)
 INTERNAL = ("ps.Params.structure", "WeightFiles.check", "WeightFiles.__call__")
+Attribute = property | cached_property
 INTRODUCTION = """\
 # API reference
 
@@ -36,7 +37,7 @@ def public() -> Iterator[tuple[str, Any]]:
     for name, value in names.items():
         yield name, value
         for member, inner in vars(value).items() if inspect.isclass(value) else ():
-            is_code = inspect.isfunction(inner) or isinstance(inner, property | classmethod | staticmethod)
+            is_code = inspect.isfunction(inner) or isinstance(inner, Attribute | classmethod | staticmethod)
             is_public = (member == "__call__" or member[0] != "_") and f"{name}.{member}" not in INTERNAL
             if is_code and is_public and inner.__doc__:
                 yield f"{name}.{member}", getattr(value, member)
@@ -64,8 +65,10 @@ def render() -> str:
         parts.append(f"{'###' if is_member else '##'} `{name}`\n")
         if arguments := signature(value):
             parts.append(f"```py\n{name.rpartition('.')[2]}{arguments}\n```\n")
-        if callable(value) or isinstance(value, property):
+        if callable(value) or isinstance(value, Attribute):
             parts.append(SECTION.sub(_as_list, f"{inspect.getdoc(value)}\n"))
+        else:
+            parts.append(f"`{value!r}`\n")
     return "\n".join(parts)
 
 

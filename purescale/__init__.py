@@ -9,7 +9,7 @@ _NAMES = {
     "checkpoint": "latest_step restore save",
     "comm": "Backend CollectiveError connect launch",
     "gradients": "Mean evaluate value_and_grad with_weights",
-    "modules": "from_safetensors functional meta_parameters remat",
+    "modules": "Apply from_safetensors functional meta_parameters remat",
     "optim": "LossScale all_finite flatten_state predict_weights step unflatten_state",
     "pipelining": "Stage pipeline split",
     "schedules": "Action Costs Schedule schedule_microbatches simulate validate",

@@ -16,6 +16,7 @@ from purescale.gradients import Mean as Mean
 from purescale.gradients import evaluate as evaluate
 from purescale.gradients import value_and_grad as value_and_grad
 from purescale.gradients import with_weights as with_weights
+from purescale.modules import Apply as Apply
 from purescale.modules import from_safetensors as from_safetensors
 from purescale.modules import functional as functional
 from purescale.modules import meta_parameters as meta_parameters

@@ -38,7 +38,7 @@ def shard(
     reduce_dtype: torch.dtype | None = None,
     offload: bool = False,
     bucket_bytes: int | None = None,
-) -> Sharded:
+) -> PyTree:  # A `Sharded`; typed loosely so that `params = shard(params, ...)` passes type checkers.
     """This rank's part of `params`, always a copy. Every rank calls it, with the same tree and options.
 
     Where ranks' values differ, the lowest rank that holds a parameter wins.
