@@ -3,16 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import purescale as ps
-from benchmarks.harness import Benchmark, Options, PeakMemory, Row, Setup, Step, Table, Trace, compare, spread
-from benchmarks.harness.comparison import choose, require_same_loss
-from benchmarks.harness.turns import take_turns
+from benchmarks.harness import Benchmark, Options, Row, Setup, Step, Table, compare
 from benchmarks.workloads import VOCABULARY, Batch, mean_loss, tokens
 from purescale.comm import Backend
 
@@ -48,20 +45,10 @@ def layer(options: Options) -> Table:
         for scaled in (size, replace(size, rows=10 * size.rows)):
             count = scaled.rows * LENGTH
             # A first step's extra cost is lost in a step of many seconds.
-            found = _apart(contenders(scaled), options, ranks, count * ranks, warmup=int(scaled is size))
+            found = _compare(scaled, contenders(scaled), options, warmup=int(scaled is size))
             rows += [row | {"contender": f"{row['contender']}, {count:,} tokens a rank"} for row in found]
     else:
-        items = size.rows * LENGTH * ranks
-        rows = compare(
-            contenders(size),
-            options,
-            ranks=ranks,
-            baseline=PEER,
-            items=items,
-            steps=10,
-            warmup=1,
-            preload=PRELOAD,
-        )
+        rows = _compare(size, contenders(size), options, warmup=1)
     return Table(
         f"One top-2 layer, forward and backward, on {ranks} ranks: width {size.width}, feed-forward "
         f"{4 * size.width}, {EXPERTS_A_RANK} experts{'' if options.full else ' and 1,024 tokens'} a rank.",
@@ -77,13 +64,7 @@ def language(options: Options) -> Table:
         PEER: partial(_fairscale_language, size, options),
         "purescale": partial(_purescale_language, size, options),
     }
-    items = size.rows * LENGTH * ranks
-    if options.full:
-        rows = _apart(contenders, options, ranks, items, warmup=1)
-    else:
-        rows = compare(
-            contenders, options, ranks=ranks, baseline=PEER, items=items, steps=10, warmup=2, preload=PRELOAD
-        )
+    rows = _compare(size, contenders, options, warmup=1 if options.full else 2)
     return Table(
         f"A language model of {size.layers} top-2 layers under Adam, on {ranks} ranks: width {size.width}, "
         f"feed-forward {4 * size.width}, {EXPERTS_A_RANK} experts and {size.rows} x {LENGTH} tokens a rank.",
@@ -91,35 +72,19 @@ def language(options: Options) -> Table:
     )
 
 
-def _apart(
-    contenders: Mapping[str, Setup], options: Options, ranks: int, items: int, warmup: int
-) -> list[Row]:
-    """`compare` for sizes too large to hold at once, or to run twice: one launch gives time and memory."""
-    steps = warmup + max(2, options.steps or 2)
-    chosen = choose(contenders, options.only, PEER)
-    results = {name: ps.launch(_measure, setup, steps, ranks=ranks) for name, setup in chosen.items()}
-    traces = {name: result[0][0] for name, result in results.items()}
-    require_same_loss(traces, 1e-3)
-    seconds = {name: trace.seconds[warmup:] for name, trace in traces.items()}
-    return [
-        {
-            "contender": name,
-            "step, ms": fmean(seconds[name]) * 1000,
-            "words a second": spread([items / time for time in seconds[name]]),
-            "speed ratio": spread([a / b for a, b in zip(seconds[PEER], seconds[name], strict=True)]),
-            "peak MiB": [round(peak / 2**20) for _, peak in results[name]],
-            "loss": traces[name].losses[-1],
-        }
-        for name in chosen
-    ]
-
-
-def _measure(backend: Backend, setup: Setup, steps: int) -> tuple[Trace, int]:
-    import fairscale.nn.moe  # noqa: F401 (an import is no contender's memory)
-
-    torch.optim.SGD([torch.zeros(1)])  # Nor is the compiler, which the first optimizer imports.
-    peak = PeakMemory(backend.device)
-    return take_turns(backend, {"": setup(backend)}, steps)[""], peak.bytes()
+def _compare(size: Size, contenders: Mapping[str, Setup], options: Options, *, warmup: int) -> list[Row]:
+    ranks = options.ranks or 2
+    return compare(
+        contenders,
+        options,
+        ranks=ranks,
+        baseline=PEER,
+        items=size.rows * LENGTH * ranks,
+        steps=2 if options.full else 10,
+        warmup=warmup,
+        preload=PRELOAD,
+        apart=options.full,
+    )
 
 
 def _same_gate(logits: Tensor, *_: object, **__: object) -> "ps.moe.Routing":

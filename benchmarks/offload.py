@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks import ours, peers, workloads
 from benchmarks.harness import Benchmark, Options, Table
-from benchmarks.sharding import race
+from benchmarks.sharding import pace, race
 from benchmarks.workloads import Workload
 
 SLICES = 3
@@ -33,7 +33,7 @@ def _race(workload: Workload, options: Options) -> Table:
         "purescale, offload by layer": partial(offloaded, units=LAYER),
     }
     sliced = replace(workload, model=lambda: _in_slices(workload.model()))
-    return race(sliced, contenders, options, ranks=1, steps=5 if options.full else 15, warmup=2)
+    return race(sliced, contenders, options, ranks=1, **pace(options, steps=15))
 
 
 def _in_slices(model: nn.Module) -> nn.Sequential:

@@ -36,6 +36,11 @@ def race(workload: Workload, contenders: Contenders, options: Options, *, ranks:
     return Table(f"{workload.description}, {workload.optimizer}, {where}. Ratios are to: {baseline}.", rows)
 
 
+def pace(options: Options, *, steps: int) -> dict[str, Any]:
+    """The rules for `compare`: so many steps in turns, or at full size a few for each contender apart."""
+    return {"steps": 3, "warmup": 1, "apart": True} if options.full else {"steps": steps, "warmup": 2}
+
+
 def zero(options: Options) -> Table:
     """Every level beside every peer, and the floor."""
     contenders: Contenders = {
@@ -75,18 +80,18 @@ def oss(options: Options) -> Table:
         "DDP, find_unused_parameters": partial(peers.ddp, find_unused_parameters=True),
         "FairScale OSS + DDP": peers.fairscale_oss,
         "FairScale OSS + ShardedDDP": peers.fairscale_sharded,
-        **levels(1, 2),
+        **levels(1),
     }
     workload = workloads.resnet101(256 if options.full else 16)
-    return race(workload, contenders, options, ranks=options.ranks or 2, steps=10, warmup=2)
+    return race(workload, contenders, options, ranks=options.ranks or 2, **pace(options, steps=8))
 
 
 def fsdp(options: Options) -> Table:
     """FairScale's FSDP benchmark. Its own FSDP needs a GPU, so its successor stands in."""
-    width, ranks, steps = (2048, 4, 5) if options.full else (512, 2, 20)
+    width, ranks = (2048, 4) if options.full else (512, 2)
     workload = workloads.fairscale_language(options.width or width, data=options.data)
     contenders = {"FSDP2": peers.fsdp2, **levels(3)}
-    return race(workload, contenders, options, ranks=options.ranks or ranks, steps=steps, warmup=2)
+    return race(workload, contenders, options, ranks=options.ranks or ranks, **pace(options, steps=15))
 
 
 def distilgpt2(options: Options) -> Table:
@@ -99,8 +104,8 @@ def distilgpt2(options: Options) -> Table:
 def one_rank(options: Options) -> Table:
     """What the library costs where there is nothing to share."""
     workload = workloads.language(options.width or (2048 if options.full else 512), data=options.data)
-    chosen, steps = ((3,), 10) if options.full else ((0, 2, 3), 30)
-    return race(workload, {"plain torch": peers.plain, **levels(*chosen)}, options, ranks=1, steps=steps)
+    steps = 10 if options.full else 100
+    return race(workload, {"plain torch": peers.plain, **levels(3)}, options, ranks=1, steps=steps)
 
 
 BENCHMARKS = [

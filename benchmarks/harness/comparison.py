@@ -9,7 +9,7 @@ import numpy as np
 
 import purescale as ps
 from benchmarks.harness.definition import Options, Row, Setup
-from benchmarks.harness.peak import peak_bytes
+from benchmarks.harness.peak import peak_bytes, run_alone
 from benchmarks.harness.turns import Trace, take_turns
 from purescale.comm import Backend
 
@@ -29,6 +29,7 @@ def compare(
     tolerance: float = 1e-3,
     other_loss: Collection[str] = (),
     preload: Sequence[str] = (),
+    apart: bool = False,
 ) -> list[Row]:
     """Race contenders on real ranks, and return a row for each. The gate watches those named "purescale...".
 
@@ -40,12 +41,19 @@ def compare(
         tolerance: The relative difference allowed between contenders' losses, at every step.
         other_loss: Contenders that compute something else by design, such as the floor.
         preload: Modules to import before memory is counted.
+        apart: For sizes too large to hold at once: one run of each contender gives its time and its memory.
     """
     steps = options.steps or steps
     if steps < 2:
         raise ValueError("A spread needs at least 2 steps.")
     chosen = choose(contenders, options.only, baseline)
-    traces = ps.launch(_race, chosen, warmup + steps, ranks=ranks)[0]
+    traces, peaks = {}, {}
+    if apart:
+        for name, setup in chosen.items():
+            results = ps.launch(run_alone, setup, warmup + steps, preload, ranks=ranks)
+            traces[name], peaks[name] = results[0][0], [peak for _, peak in results]
+    else:
+        traces = ps.launch(_race, chosen, warmup + steps, ranks=ranks)[0]
     require_same_loss({name: traces[name] for name in chosen if name not in other_loss}, tolerance)
     seconds = {name: _blocks(trace.seconds[warmup:]) for name, trace in traces.items()}
     rows = []
@@ -54,9 +62,8 @@ def compare(
         row[f"{unit} a second"] = spread([items / time for time in seconds[name]])
         row["speed ratio"] = spread([a / b for a, b in zip(seconds[baseline], seconds[name], strict=True)])
         if options.memory:
-            row["peak MiB"] = [
-                round(peak / 2**20) for peak in peak_bytes(setup, ranks=ranks, preload=preload)
-            ]
+            on_ranks = peaks.get(name) or peak_bytes(setup, ranks=ranks, preload=preload)
+            row["peak MiB"] = [round(peak / 2**20) for peak in on_ranks]
         rows.append(row | {"loss": traces[name].losses[-1]})
     return rows
 

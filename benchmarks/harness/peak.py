@@ -8,6 +8,7 @@ import torch
 
 import purescale as ps
 from benchmarks.harness.definition import Setup
+from benchmarks.harness.turns import Trace, take_turns
 from purescale.comm import Backend
 
 
@@ -39,16 +40,14 @@ def peak_bytes(setup: Setup, *, ranks: int, steps: int = 3, preload: Sequence[st
 
     The modules named in `preload` count as part of the idle process.
     """
-    return ps.launch(_watch, setup, steps, preload, ranks=ranks)
+    return [peak for _, peak in ps.launch(run_alone, setup, steps, preload, ranks=ranks)]
 
 
-def _watch(backend: Backend, setup: Setup, steps: int, preload: Sequence[str]) -> int:
+def run_alone(backend: Backend, setup: Setup, steps: int, preload: Sequence[str]) -> tuple[Trace, int]:
+    """One contender's steps, and this rank's peak."""
     for module in preload:
         import_module(module)
     # The first torch optimizer imports torch's compiler, which is not the peers' memory for training.
     torch.optim.SGD([torch.zeros(1)])
     peak = PeakMemory(backend.device)
-    step = setup(backend)
-    for number in range(steps):
-        step(number)
-    return peak.bytes()
+    return take_turns(backend, {"": setup(backend)}, steps)[""], peak.bytes()

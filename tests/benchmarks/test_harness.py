@@ -57,3 +57,12 @@ def test_peak_counts_what_a_step_has_freed():
 
     (peak,) = peak_bytes(setup, ranks=1)
     assert 145 < peak / 2**20 < 165
+
+
+def test_contenders_apart_run_once_each_for_time_and_memory(monkeypatch):
+    runs = iter([[(Trace([9.0, 0.4, 0.4], [1.0] * 3), 2**20)], [(Trace([9.0, 0.1, 0.1], [1.0] * 3), 2**22)]])
+    monkeypatch.setattr(comparison.ps, "launch", lambda *args, ranks: next(runs))
+    rules = {"ranks": 1, "baseline": "base", "items": 10, "steps": 2, "warmup": 1, "apart": True}
+    base, fast = comparison.compare(dict.fromkeys(["base", "fast"]), Options(), **rules)
+    assert (base["peak MiB"], fast["peak MiB"]) == ([1], [4])
+    assert fast["speed ratio"] == pytest.approx({"mean": 4, "std": 0})
