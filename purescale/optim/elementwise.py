@@ -1,7 +1,7 @@
 """Running an elementwise rule: traced, on a fused kernel, or in pieces that stay in the cache."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -44,7 +44,7 @@ class Tick(NamedTuple):
     """What a fused kernel divides the gradients by. It writes them back."""
 
     def to(self, device: torch.device) -> "Tick":
-        return self._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
+        return Tick._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
 
     def for_kernel(self) -> dict[str, Any]:
         """The fused kernels read each tensor among these as a float32 on the parameters' device."""
@@ -106,9 +106,10 @@ class Elementwise(Rule):
         clip = step.clip
         if clip.scale is not None and rates.on_host(clip.scale) and clip.scale == 1:
             clip = clip._replace(scale=None)
-        for rows in _by_kind(_rows_of(params, [grad.contiguous() for grad in leaves_of(grads)], *slots)):
-            here = tick.to(rows[0][0].device)
-            step.writes.append(partial(self._run_, rows, here, clip, step.may_spoil_grads))
+        columns = [leaves_of(params), [g.contiguous() for g in leaves_of(grads)], *map(leaves_of, slots)]
+        for alike in _by_kind(columns):
+            here = tick.to(alike[0][0].device)
+            step.writes.append(partial(self._run_, alike, here, clip, step.may_spoil_grads))
         taken = 1 if step.when is None else step.when.to(state[COUNT].device)
         return {**state, COUNT: state[COUNT] + taken}
 
@@ -119,18 +120,20 @@ class Elementwise(Rule):
         count, slots = self.read(state, params)
         distance = by * rate_at(self.lr, count)
         for row in _rows_of(out, params, *slots):
-            for weight, param, *piece in _pieces([x.contiguous() for x in row], _piece_size(row[0])):
+            pieces = (_pieces(x.contiguous(), _piece_size(x)) for x in row)
+            for weight, param, *piece in zip(*pieces, strict=True):
                 torch.sub(param, self._heading_of_row(piece, count) * distance, out=weight)
 
-    def _run_(self, rows: list[Row], tick: Tick, clip: Clip, may_spoil_grads: bool) -> None:
-        like = rows[0][0]
+    def _run_(self, columns: list[Column], tick: Tick, clip: Clip, may_spoil_grads: bool) -> None:
+        like = columns[0][0]
         in_place = self.moves_in_place(like, tick)
         fused = in_place and self.fused
         scale, limit = None if clip.scale is None else clip.scale.to(like.device), clip.limit
+        # The kernel divides by a float32, and writes the gradients back.
         if fused and scale is not None and limit is None and may_spoil_grads and like.dtype != torch.float64:
             tick, scale = tick._replace(grad_scale=scale.reciprocal().float()), None
         size = _FUSED_PIECE if fused and scale is None and limit is None else _piece_size(like)
-        for params, grads, *slots in _batches(rows, size):
+        for params, grads, *slots in _batches(columns, size):
             if scale is not None and may_spoil_grads:
                 private.mul_(grads, scale)
             elif scale is not None:
@@ -182,33 +185,33 @@ def _narrowed(x: Tensor, like: Tensor) -> Tensor:
     return torch.view_as_complex(x.contiguous()) if like.is_complex() else x.to(like.dtype)
 
 
-def _by_kind(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """The rows that are not empty, grouped by device and type, complex ones as pairs of reals."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[Row]] = defaultdict(list)
-    for row in rows:
-        if row[0].numel():
-            kinds[row[0].device, row[0].dtype].append(row)
-    for (_, dtype), alike in kinds.items():
-        yield [[_widened(x) for x in row] for row in alike] if dtype.is_complex else alike
+def _by_kind(columns: Sequence[Column]) -> Iterator[list[Column]]:
+    """The columns of the rows of each device and type: none that is empty, and complex ones as reals."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for row, param in enumerate(columns[0]):
+        if param.numel():
+            kinds[param.device, param.dtype].append(row)
+    for (_, dtype), rows in kinds.items():
+        alike: list[Column] = [[column[row] for row in rows] for column in columns]
+        yield [[_widened(x) for x in column] for column in alike] if dtype.is_complex else alike
 
 
 def _piece_size(like: Tensor) -> int:
     return _CPU_PIECE * torch.get_num_threads() if like.is_cpu else _DEVICE_PIECE
 
 
-def _pieces(row: Row, size: int) -> Iterable[Row]:
-    return [row] if row[0].numel() <= size else zip(*(x.view(-1).split(size) for x in row), strict=True)
+def _pieces(x: Tensor, size: int) -> Sequence[Tensor]:
+    return [x] if x.numel() <= size else x.view(-1).split(size)
 
 
-def _batches(rows: list[Row], size: int) -> Iterator[Iterator[Column]]:
-    """The columns of large rows cut up and small ones put together, up to `size` elements at a time."""
-    batch: list[Row] = []
-    room = size
-    for row in rows:
-        for piece in _pieces(row, size):
-            if (length := piece[0].numel()) > room:
-                yield zip(*batch, strict=True)
-                batch, room = [], size
-            batch.append(piece)
-            room -= length
-    yield zip(*batch, strict=True)
+def _batches(columns: list[Column], size: int) -> Iterator[list[Column]]:
+    """Large rows cut up and small ones put together, up to `size` elements at a time."""
+    if max(map(Tensor.numel, columns[0])) > size:
+        columns = [[piece for x in column for piece in _pieces(x, size)] for column in columns]
+    start, room = 0, size
+    for row, length in enumerate(map(Tensor.numel, columns[0])):
+        if length > room:
+            yield [column[start:row] for column in columns]
+            start, room = row, size
+        room -= length
+    yield [column[start:] for column in columns]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.optim.adaptive import Adam
 from purescale.optim.link import Link, Updated, times
 from purescale.optim.optimizer import Optimizer, optimizer_of
 from purescale.optim.rates import Rate, Scalar, rate_at, require
 from purescale.optim.rule import Rule
-from purescale.optim.rules import Adam
 from purescale.optim.slots import COUNT
 from purescale.optim.whole import Wholes, map_whole, scale_by_norms
 from purescale.trees.outline import Outline, PyTree

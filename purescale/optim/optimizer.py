@@ -55,6 +55,8 @@ class Plan(NamedTuple):
 
     def checked_grads(self, grads: PyTree, params: PyTree) -> PyTree:
         """The gradients of the trainable parameters, once it is known that they fit."""
+        if not self.outline.frozen and not self.repeats:
+            return checked_like(grads, params, "the gradients")
         grads = arranged_like(grads, params, "the gradients")
         leaves = leaves_of(grads)
         for repeat, first in self.repeats:

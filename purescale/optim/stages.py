@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from purescale.optim.adaptive import AdamLike
 from purescale.optim.clipping import ClipByNorm
+from purescale.optim.descent import Sgd
 from purescale.optim.optimizer import Optimizer, link_of, optimizer_of, plan_for
-from purescale.optim.rules import AdamLike, Sgd
 from purescale.optim.slots import fields_of
 from purescale.optim.views import apart_from, part, with_parts
 from purescale.trees.outline import PyTree

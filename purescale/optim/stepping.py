@@ -53,7 +53,7 @@ def step(
 
     with torch.no_grad():
         own = partial(_adopt, set(map(id, leaves_of(grads)))) if donate else _copy
-        moved, new_state = optree.tree_map(own, (weights, state))
+        moved, new_state = optree.tree_map(own, weights), optree.tree_map(own, state)
         on_device = when is not None and not rates.on_host(when)
         if when is None or on_device or when:
             this_pass = Pass([], backend, when if on_device else None, donate and _all_exclusive(own_grads))

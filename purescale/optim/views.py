@@ -35,7 +35,7 @@ def leaf_names(treespec: optree.PyTreeSpec) -> list[str]:
 
 
 def leaves_of(tree: PyTree) -> list[Tensor]:
-    return optree.tree_leaves(tree)
+    return list(tree.tree_flatten()[0]) if isinstance(tree, Params) else optree.tree_leaves(tree)
 
 
 def by_path(tree: PyTree) -> dict[str, Tensor]:
@@ -101,6 +101,27 @@ def is_like(tree: PyTree, params: PyTree) -> bool:
     )
 
 
+def checked_like(tree: PyTree, params: PyTree, what: str, *, any_dtype: bool = False) -> PyTree:
+    """`arranged_like`, with every leaf checked too: the fused kernels would misread one that differs."""
+    (leaves, found), (wanted, treespec) = optree.tree_flatten(tree), optree.tree_flatten(params)
+    if found != treespec:
+        tree = arranged_like(tree, params, what)
+        leaves = leaves_of(tree)
+    for index, (leaf, param) in enumerate(zip(leaves, wanted, strict=True)):
+        if not (
+            isinstance(leaf, Tensor)
+            and leaf.shape == param.shape
+            and (any_dtype or leaf.dtype is param.dtype)
+            and leaf.device == param.device
+            and leaf.layout is torch.strided
+        ):
+            raise ValueError(
+                f"{what} must match the parameters, but {_path_of_leaf(params, index)!r} is "
+                f"{_describe(param)} and got {_describe(leaf)}"
+            )
+    return tree
+
+
 def arranged_like(tree: PyTree, params: PyTree, what: str) -> PyTree:
     """The tree in the structure of `params`, or an error that says how it differs."""
     treespec = optree.tree_structure(params)
@@ -120,24 +141,6 @@ def arranged_like(tree: PyTree, params: PyTree, what: str) -> PyTree:
         extra = sorted(set(node).difference(paths))
         raise ValueError(f"{what} must match the parameters, but {extra[:1]} is not among them")
     return treespec.unflatten(node[path] for path in paths)
-
-
-def checked_like(tree: PyTree, params: PyTree, what: str, *, any_dtype: bool = False) -> PyTree:
-    """`arranged_like`, with every leaf checked too: the fused kernels would misread one that differs."""
-    tree = arranged_like(tree, params, what)
-    for index, (leaf, param) in enumerate(zip(leaves_of(tree), leaves_of(params), strict=True)):
-        if not (
-            isinstance(leaf, Tensor)
-            and leaf.shape == param.shape
-            and (any_dtype or leaf.dtype == param.dtype)
-            and leaf.device == param.device
-            and leaf.layout == torch.strided
-        ):
-            raise ValueError(
-                f"{what} must match the parameters, but {_path_of_leaf(params, index)!r} is "
-                f"{_describe(param)} and got {_describe(leaf)}"
-            )
-    return tree
 
 
 def _path_of_leaf(tree: PyTree, index: int) -> str:

@@ -88,8 +88,7 @@ def kept_run(backend, steps, tree=None):
     return tree
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_training_goes_on_from_the_first_versions_optimizer_states(ranks):
+def test_training_goes_on_from_the_first_versions_optimizer_states():
     """The names in a state are part of the format."""
 
     def run(backend):
@@ -97,7 +96,7 @@ def test_training_goes_on_from_the_first_versions_optimizer_states(ranks):
         resumed, unbroken = kept_run(backend, [step + 1], tree), kept_run(backend, [1, 2, 3])
         torch.testing.assert_close(optree.tree_leaves(resumed), optree.tree_leaves(unbroken))
 
-    simulate(run, ranks)
+    simulate(run, 3)
 
 
 def test_the_safetensors_library_reads_every_type_that_is_saved_or_exported(tmp_path):

@@ -151,6 +151,29 @@ def test_other_types(name, options, dtype):
     close(moved.to(wide), param.detach(), 1e-11 if dtype.is_complex else 1e-2)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("RMSprop", {"alpha": 0.0, "momentum": 1.0}),
+        ("RMSprop", {"alpha": 1.0, "eps": 1.0}),
+        ("RMSprop", {"alpha": 0.999999, "momentum": 0.5}),
+        ("NAdam", {"betas": (0.0, 0.0)}),
+        ("NAdam", {"betas": (0.999, 0.5), "momentum_decay": 9.0}),
+    ],
+    ids=str,
+)
+def test_the_ends_of_the_ranges_on_adams_kernel(name, options):
+    [(params, state)] = on_layout("plain", lambda *on: train(ours(name, options), *on, range(1, 6)))
+    check(params, state, theirs(name, options).train(range(1, 6)), 5)
+
+
+def test_float16_gradients_whose_norm_is_beyond_float16():
+    opt = ps.optim.chain(ps.optim.clip_by_global_norm(0.5), ps.optim.adam())
+    weight, grad = (torch.full((64,), x, dtype=torch.float16) for x in (0, 60_000))
+    _, state = ps.step(opt, weight, opt.init(weight), grad, donate=True)
+    close(state["exp_avg"].double(), torch.full((64,), 0.1 * 0.5 / 8), 1e-5)
+
+
 def test_a_type_that_no_fused_kernel_takes():
     opt, weight = ps.optim.adam(0.5), torch.ones(2).to(torch.float8_e4m3fn)
     assert ps.step(opt, weight, opt.init(weight), weight)[0].tolist() == [0.5, 0.5]

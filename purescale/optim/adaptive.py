@@ -1,4 +1,4 @@
-"""The built-in elementwise optimizers: sgd, adam, adamw, nadam and rmsprop."""
+"""The optimizers that divide by a running root mean square. All of them run on Adam's fused kernel."""
 
 import math
 from collections.abc import Sequence
@@ -13,19 +13,6 @@ from purescale.optim.elementwise import Column, Elementwise, Row, Tick
 from purescale.optim.optimizer import Optimizer, optimizer_of
 from purescale.optim.rates import Rate, Scalar, clamp
 from purescale.trees.private import is_transformed
-
-
-def sgd(
-    lr: Rate = 1e-3,
-    momentum: float = 0.0,
-    dampening: float = 0.0,
-    weight_decay: float = 0.0,
-    nesterov: bool = False,
-    *,
-    maximize: bool = False,
-) -> Optimizer:
-    """Gradient descent, as `torch.optim.SGD`. It has a direction only with momentum."""
-    return optimizer_of(Sgd(lr, weight_decay, maximize, momentum, dampening, nesterov))
 
 
 def adam(
@@ -81,50 +68,6 @@ def rmsprop(
 ) -> Optimizer:
     """RMSprop, as `torch.optim.RMSprop`. It has a direction only with momentum."""
     return optimizer_of(RMSprop(lr, weight_decay, maximize, alpha, eps, momentum, centered))
-
-
-@dataclass(frozen=True, eq=False)
-class Sgd(Elementwise):
-    momentum: float
-    dampening: float
-    nesterov: bool
-
-    name, namesake, namesake_counts, fused = "sgd", torch.optim.SGD, False, True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.nesterov and (not self.momentum or self.dampening):
-            raise ValueError("nesterov needs a momentum above 0, and no dampening")
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return ("momentum_buffer",) if self.momentum else ()
-
-    def move(self, grad: Tensor, slots: Row, done: Scalar) -> tuple[Tensor, Row]:
-        if not self.momentum:
-            return grad, []
-        # The first gradient is not dampened.
-        buffer = self.momentum * slots[0] + (1 - self.dampening * clamp(done, 0, 1)) * grad
-        return grad + self.momentum * buffer if self.nesterov else buffer, [buffer]
-
-    def moves_in_place(self, like: Tensor, tick: Tick) -> bool:
-        # The kernel must be told by the host which update is the first, and skips 16-bit weights on a CPU.
-        knows_first = not (self.momentum and self.dampening and isinstance(tick.done, Tensor))
-        return super().moves_in_place(like, tick) and knows_first and not (like.is_cpu and like.itemsize < 4)
-
-    def move_(self, params: Column, grads: Column, slots: Sequence[Column], tick: Tick) -> None:
-        private.fused_sgd_(
-            params,
-            grads,
-            slots[0] if slots else [],
-            momentum=self.momentum,
-            dampening=self.dampening,
-            nesterov=self.nesterov,
-            is_first_step=bool(self.momentum and self.dampening and tick.done == 0),
-            weight_decay=self.weight_decay,
-            maximize=self.maximize,
-            **tick.for_kernel(),
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -299,11 +242,9 @@ def _adam_(
     maximize: bool = False,
 ) -> None:
     """Adam's fused kernel, which is about twice as fast as separate operations. A third slot is AMSGrad's."""
-    number = tick.done + 1
-    # Unlike torch.tensor, new_full does not wait for the device.
-    number = (
-        number.float() if isinstance(number, Tensor) else params[0].new_full((), number, dtype=torch.float32)
-    )
+    # The kernel reads the count as a float32 on the device. torch.tensor would wait for the device.
+    n = tick.done + 1
+    number = n.float() if isinstance(n, Tensor) else params[0].new_full((), n, dtype=torch.float32)
     (private.fused_adam_ if decays[0] else private.fused_adamw_)(
         params,
         grads,
@@ -322,7 +263,7 @@ def _adam_(
 
 def _root(x: Tensor) -> Tensor:
     """The square root, with a derivative of 0 at 0 in place of infinity."""
-    if not (x.requires_grad or is_transformed()):
+    if x.itemsize >= 4 and not (x.requires_grad or is_transformed()):
         # On a CPU this is several times as fast, and the root of an exact 0 is slow too.
         return x.clamp(min=torch.finfo(x.dtype).tiny).sqrt_()
     is_zero = x == 0

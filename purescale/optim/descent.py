@@ -1,0 +1,69 @@
+"""Gradient descent, with or without momentum."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from purescale.optim import private
+from purescale.optim.elementwise import Column, Elementwise, Row, Tick
+from purescale.optim.optimizer import Optimizer, optimizer_of
+from purescale.optim.rates import Rate, Scalar, clamp
+
+
+def sgd(
+    lr: Rate = 1e-3,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """Gradient descent, as `torch.optim.SGD`. It has a direction only with momentum."""
+    return optimizer_of(Sgd(lr, weight_decay, maximize, momentum, dampening, nesterov))
+
+
+@dataclass(frozen=True, eq=False)
+class Sgd(Elementwise):
+    momentum: float
+    dampening: float
+    nesterov: bool
+
+    name, namesake, namesake_counts, fused = "sgd", torch.optim.SGD, False, True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening")
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def move(self, grad: Tensor, slots: Row, done: Scalar) -> tuple[Tensor, Row]:
+        if not self.momentum:
+            return grad, []
+        # The first gradient is not dampened.
+        buffer = self.momentum * slots[0] + (1 - self.dampening * clamp(done, 0, 1)) * grad
+        return grad + self.momentum * buffer if self.nesterov else buffer, [buffer]
+
+    def moves_in_place(self, like: Tensor, tick: Tick) -> bool:
+        # The kernel must be told by the host which update is the first, and skips 16-bit weights on a CPU.
+        knows_first = not (self.momentum and self.dampening and isinstance(tick.done, Tensor))
+        return super().moves_in_place(like, tick) and knows_first and not (like.is_cpu and like.itemsize < 4)
+
+    def move_(self, params: Column, grads: Column, slots: Sequence[Column], tick: Tick) -> None:
+        private.fused_sgd_(
+            params,
+            grads,
+            slots[0] if slots else [],
+            momentum=self.momentum,
+            dampening=self.dampening,
+            nesterov=self.nesterov,
+            is_first_step=bool(self.momentum and self.dampening and tick.done == 0),
+            weight_decay=self.weight_decay,
+            maximize=self.maximize,
+            **tick.for_kernel(),
+        )
