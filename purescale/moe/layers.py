@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from purescale.comm import Backend
+from purescale.modules.templates import Survey
 from purescale.moe.dispatch import one_by_one, run_experts, share
 from purescale.moe.grouped import grouped_linear
 from purescale.moe.routing import Routing, top_k
@@ -146,13 +147,12 @@ class Stack(nn.Module):
         self.expert = copy.deepcopy(first, memo=stacks)
 
     def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
-        return one_by_one(self._run_one)(dict(self.expert.named_parameters()), rows, counts)
-
-    def _run_one(self, params: dict[str, Tensor], rows: Tensor) -> Tensor:
-        # functional_call would have put the stacks back by the time that a checkpoint inside recomputes.
-        slices = {id(stack): params[name] for name, stack in self.expert.named_parameters()}
-        outputs: Tensor = copy.deepcopy(self.expert, memo=slices)(rows)
-        return outputs
+        # Each expert gets a copy of the module. functional_call would have put the stacks back by the time
+        # that a checkpoint inside recomputes.
+        stacks = {id(stack) for stack in self.expert.parameters()}
+        survey = Survey(self.expert, lambda value: id(value) in stacks)
+        template = survey.template()
+        return one_by_one(lambda weights, part: template.fill(weights)(part))(survey.holes, rows, counts)
 
 
 def _architecture(module: nn.Module) -> object:

@@ -1,4 +1,4 @@
-"""Tools for testing your own losses, optimizers and schedules. Needs `pip install "purescale[testing]"`."""
+"""Tools for testing your own losses, optimizers and schedules. They need hypothesis: the `testing` extra."""
 
 from purescale.testing.law import check_layouts
 from purescale.testing.ranks import Layout, layouts, meshes

@@ -1,7 +1,7 @@
 """Checking that a loss and an optimizer give one process's results in every layout."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import optree
 import torch
@@ -11,6 +11,7 @@ from purescale.comm import Backend, launch
 from purescale.gradients import Mean, value_and_grad
 from purescale.gradients.batches import Microbatches
 from purescale.optim import Optimizer, step
+from purescale.schedules.data import positive_count
 from purescale.sharding import shard, unshard
 from purescale.sharding.cutting import cut
 from purescale.testing.ranks import Layout
@@ -59,8 +60,16 @@ def check_layouts(
         layouts: By default, five that cover each ZeRO level, microbatches, replicas and offload.
         units: As for `shard`.
         frozen: As for `shard`.
-        tolerance: Relative to the largest gradient or weight. By default 1e-9 in float64, 1e-4 in float32.
+        tolerance: Relative to the largest gradient, or the largest change in a weight. By default 1e-9 in
+            float64, 1e-4 in float32 and 0.02 in narrower types.
+
+    Raises:
+        ValueError: The loss is NaN or random in one process, or there is no layout or step to check.
     """
+    layouts = list(_LAYOUTS if layouts is None else layouts)
+    if not layouts or not all(isinstance(layout, Layout) for layout in layouts):
+        raise ValueError(f"layouts must be a list of one or more Layouts, not {layouts}")
+    steps = positive_count("steps", steps)
     outline, weights = outline_of(params)
     if frozen is not None:
         outline = outline.freeze(select_parameters(frozen, outline, role="frozen"))
@@ -72,10 +81,15 @@ def check_layouts(
 
     def train(backend: Backend, layout: Layout) -> list[_Step]:
         mesh = backend.mesh(**layout.mesh)
-        options: dict[str, Any] = {
-            name: getattr(layout, name) for name in ("zero", "offload", "bucket_bytes")
-        }
-        part = shard(params, mesh, units=units, frozen=frozen, **options)
+        part = shard(
+            params,
+            mesh,
+            zero=layout.zero,
+            units=units,
+            frozen=frozen,
+            offload=layout.offload,
+            bucket_bytes=layout.bucket_bytes,
+        )
         grad_fn = value_and_grad(loss_fn, mesh, microbatches=layout.microbatches)
         state, results = opt and opt.init(part), []
         for wanted in expected:
@@ -85,11 +99,11 @@ def check_layouts(
             results.append(_Step(loss, *(outline_of(unshard(tree, mesh))[1] for tree in (grads, part))))
         return results
 
-    for layout in _LAYOUTS if layouts is None else layouts:
+    for layout in layouts:
         on_ranks = launch(train, layout, ranks=layout.ranks, engine="simulated")
         for index, wanted in enumerate(expected):
             for rank, results in enumerate(on_ranks):
-                if fault := _fault(results[index], wanted, tolerance):
+                if fault := _fault(results[index], wanted, weights, tolerance, index + 1):
                     raise AssertionError(f"{fault}\nThis is step {index + 1} on rank {rank} of {layout}.")
 
 
@@ -110,6 +124,8 @@ def _one_process(
         with torch.enable_grad():
             loss = loss_fn(outline.build(leaves), batch)
             loss = loss.total / (loss.count or 1) if isinstance(loss, Mean) else loss
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise TypeError("loss_fn must return a scalar tensor or a ps.Mean of one, and nothing else")
         if loss.requires_grad:
             loss.backward(inputs=[leaves[path] for path in outline.trainable])
         grads = {
@@ -131,24 +147,40 @@ def _uneven_share(batch: PyTree, backend: Backend) -> PyTree:
     return optree.tree_map(lambda x: x[start:stop] if isinstance(x, Tensor) and x.dim() else x, whole[0])
 
 
-def _fault(actual: _Step, expected: _Step, tolerance: float) -> str | None:
+def _fault(
+    actual: _Step, expected: _Step, start: Mapping[str, Tensor], tolerance: float, steps: int
+) -> str | None:
     sums = "A plain loss must be a mean over rows. For any other count, return ps.Mean(total, count)."
     whole = "An optimizer sees flat slices. Give whole-tensor maths to ps.optim.per_tensor."
-    if found := _difference(actual.grads, expected.grads, tolerance):
+    if found := _difference(actual.grads, expected.grads, tolerance * _largest(expected.grads.values())):
         return f"The gradient of {found} {sums}"
-    if found := _difference({"loss": actual.loss}, {"loss": expected.loss}, max(tolerance, 1e-6)):
+    allowed = max(tolerance, 1e-6) * _largest([expected.loss])
+    if found := _difference({"loss": actual.loss}, {"loss": expected.loss}, allowed):
         return f"The value of {found} {sums}"
-    if found := _difference(actual.weights, expected.weights, tolerance):
+    # Beside the weights themselves, any fault would be small at a low rate.
+    moves = (x - start[path].detach() for path, x in expected.weights.items() if _is_inexact(x))
+    if found := _difference(actual.weights, expected.weights, tolerance * _largest(moves), roundings=steps):
         return f"The updated weight {found} {whole}"
     return None
 
 
-def _difference(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> str | None:
-    floats = [x for x in expected.values() if x.numel() and x.is_floating_point()]
-    largest = max((float(x.nan_to_num(0, 0, 0).abs().max()) for x in floats), default=0)
+def _largest(tensors: Iterable[Tensor]) -> float:
+    return max(
+        (float(x.abs().nan_to_num(0, 0).max()) for x in tensors if x.numel() and _is_inexact(x)), default=0
+    )
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _difference(
+    actual: dict[str, Tensor], expected: dict[str, Tensor], allowed: float, *, roundings: int = 1
+) -> str | None:
     for path, theirs in expected.items():
         ours = actual[path].to(theirs.dtype)
-        wrong = ~torch.isclose(ours, theirs, rtol=tolerance, atol=tolerance * largest, equal_nan=True)
+        last_digits = 4 * roundings * torch.finfo(theirs.dtype).eps if _is_inexact(theirs) else 0
+        wrong = ~torch.isclose(ours, theirs, rtol=last_digits, atol=allowed, equal_nan=True)
         if wrong.any():
             where = tuple(wrong.nonzero()[0].tolist())
             return (

@@ -15,7 +15,10 @@ _SHAPES = st.lists(st.integers(1, 5), max_size=3).map(tuple) | st.just((0, 2))
 
 @st.composite
 def parameter_trees(draw: st.DrawFn, *, dtype: torch.dtype = torch.float64, max_leaves: int = 6) -> PyTree:
-    """Nested dicts, lists and tuples of small random tensors, or a `Params` with ties and frozen parts."""
+    """Nested dicts, lists and tuples of small random tensors, or a `Params` with ties and frozen parts.
+
+    A tree has from 1 to `max_leaves` distinct tensors, among them scalars and empty ones.
+    """
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**16)))
 
     def tensor(shape: tuple[int, ...]) -> Tensor:
@@ -33,4 +36,5 @@ def parameter_trees(draw: st.DrawFn, *, dtype: torch.dtype = torch.float64, max_
         lists = st.lists(children, min_size=1, max_size=3)
         return st.dictionaries(_NAMES, children, min_size=1) | lists | lists.map(tuple)
 
-    return draw(containers(st.recursive(_SHAPES.map(tensor), containers, max_leaves=max(1, max_leaves // 3))))
+    tree = draw(st.recursive(_SHAPES.map(tensor), containers, max_leaves=max_leaves))
+    return [tree] if isinstance(tree, Tensor) else tree

@@ -96,6 +96,16 @@ def test_a_stack_runs_each_module_on_its_rows(remat):
     assert_close(weight.grad, torch.stack([module.first.weight.grad for module in modules]))
 
 
+def test_a_stack_works_under_torch_func_and_with_parametrizations():
+    modules = [nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)).double() for _ in range(2)]
+    x = randn(3, 3)
+    torch.cat([modules[0](x[:1]), modules[1](x[1:])]).sin().sum().backward()
+    apply, params = ps.functional(ps.moe.Stack(modules))
+    grads = torch.func.grad(lambda params: apply(params, x, [1, 2]).sin().sum())(params)
+    pairs = zip(*(module.parameters() for module in modules), strict=True)
+    assert_close(list(grads.values()), [torch.stack([a.grad, b.grad]) for a, b in pairs])
+
+
 def test_a_stack_follows_the_training_mode():
     stack, x = ps.moe.Stack(nn.Sequential(nn.Linear(3, 3), nn.Dropout(1)) for _ in range(2)), torch.ones(2, 3)
     assert not stack(x, [1, 1]).any()

@@ -230,6 +230,21 @@ def test_evaluation_with_uneven_ranks():
     assert_close(on_mesh(rank, {"expert": 2}), [expected] * 2)
 
 
+@pytest.mark.parametrize("zero", [0, 3])
+def test_ranks_that_choose_different_heads_raise(zero):
+    def rank(mesh):
+        module = Model(mesh)
+        module.other = nn.Linear(3, 1).double()
+        if mesh.rank:
+            module.register_forward_pre_hook(lambda clone, _: setattr(clone, "last", clone.other))
+        apply, params = ps.functional(module)
+        params = ps.shard(params, mesh, zero=zero, units="last|other", experts=ps.moe.FeedForward)
+        ps.value_and_grad(partial(mean_loss, apply), mesh)(params, batches_of([2])[0])
+
+    with pytest.raises(ps.CollectiveError, match="next transfer"):
+        on_mesh(rank, {"expert": 2})
+
+
 def test_a_nan_on_one_rank_shows_in_every_ranks_loss():
     batches = batches_of([2, 2])
     batches[1]["x"][0, 0, 0] = math.nan

@@ -1,3 +1,5 @@
+import math
+
 import optree
 import pytest
 import torch
@@ -5,7 +7,7 @@ from hypothesis import given
 from torch.nn.functional import cross_entropy
 
 import purescale as ps
-from purescale.testing import check_layouts, layouts, parameter_trees
+from purescale.testing import Layout, check_layouts, layouts, meshes, parameter_trees
 
 
 def model_and_batch(dtype=torch.float64, dropout=0.0):
@@ -24,9 +26,9 @@ def token_loss(apply, reduction="sum"):
     return loss_fn
 
 
-def normalised_sgd():
+def normalised_sgd(lr=0.1):
     def update(grads, state, params, *, backend=None):
-        return optree.tree_map(lambda g: -0.1 * g / (g.norm() + 1e-12), grads), state
+        return optree.tree_map(lambda g: -lr * g / (g.norm() + 1e-12), grads), state
 
     return ps.optim.Optimizer(lambda params: (), update)
 
@@ -46,16 +48,45 @@ def test_a_mean_of_means_is_found(dtype):
         check_layouts(token_loss(apply, "mean"), params, batch)
 
 
-def test_whole_tensor_maths_on_slices_is_found():
-    apply, params, batch = model_and_batch()
+@pytest.mark.parametrize(("dtype", "lr"), [(torch.float64, 0.1), (torch.float32, 1e-4)])
+def test_whole_tensor_maths_on_slices_is_found_at_any_rate(dtype, lr):
+    apply, params, batch = model_and_batch(dtype)
     with pytest.raises(AssertionError, match=r"updated weight '.*' differs.*per_tensor"):
-        check_layouts(token_loss(apply), params, batch, opt=normalised_sgd())
+        check_layouts(token_loss(apply), params, batch, opt=normalised_sgd(lr))
 
 
 def test_a_random_loss_is_refused():
     apply, params, batch = model_and_batch(dropout=0.5)
     with pytest.raises(ValueError, match="dropout"):
         check_layouts(token_loss(apply), params, batch)
+
+
+@pytest.mark.parametrize("opt", [ps.optim.adamw(1e-4), ps.optim.lamb(0.1), ps.optim.nadam(1e-7)])
+def test_rounding_is_no_fault_at_any_rate(opt):
+    apply, params, batch = model_and_batch(torch.float32)
+    opt = ps.optim.chain(ps.optim.clip_by_global_norm(0.1), opt)
+    check_layouts(token_loss(apply), params, batch, opt=opt, layouts=[Layout({"data": 3})])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layouts": []}, "one or more Layouts"),
+        ({"layouts": Layout({"data": 2})}, "a list of"),
+        ({"steps": 0}, "steps must be at least 1"),
+        ({"loss_fn": lambda params, batch: (params["2.bias"].sum(), "aux")}, "nothing else"),
+    ],
+)
+def test_a_check_of_nothing_is_refused(options, message):
+    apply, params, batch = model_and_batch()
+    with pytest.raises((ValueError, TypeError), match=message):
+        check_layouts(**{"loss_fn": token_loss(apply), "params": params, "batch": batch} | options)
+
+
+@given(parameter_trees(max_leaves=2), meshes(max_ranks=5, axes=("pipe", "expert", "data")))
+def test_draws_keep_to_their_sizes(params, mesh):
+    assert 1 <= len(optree.tree_leaves(params)) <= 2
+    assert sorted(mesh) == ["data", "expert", "pipe"] and math.prod(mesh.values()) <= 5
 
 
 @given(parameter_trees(), layouts())
