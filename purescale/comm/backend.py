@@ -185,7 +185,8 @@ class Backend:
     def exchange(self, sends: Transfers, recvs: Transfers, *, wait: bool = True) -> Any:
         """Send `(dst, x)` pairs and receive `(src, like)` pairs as one batch; return the tensors received.
 
-        Use it wherever two ranks send to each other at once. No gradient passes through it.
+        Use it wherever two ranks send to each other at once. Each peer must make its side of all these
+        transfers in one call, as NCCL requires. No gradient passes through it.
         """
         if is_transformed():
             raise ValueError("send, recv and exchange do not work under torch.func: use all_to_all.")

@@ -10,11 +10,10 @@ from purescale.comm.gloo import GlooGroup
 from purescale.comm.group import Call, CollectiveError, Group
 
 _NOTE_BYTES = 512
-_FROM_SENDER, _FROM_RECEIVER = 0, 1
 
 
 class CallCheck:
-    """Before each transfer, its two ends tell each other what they called.
+    """Before each call, a rank and its peers in it tell each other what they called.
 
     All groups share this one line, so it also catches ranks that use their groups in different orders.
     """
@@ -25,12 +24,9 @@ class CallCheck:
 
     def __call__(self, group: Group, call: Call) -> None:
         self._calls += 1
-        mine = [
-            (group.ranks[peer], _note(f"{call.signature(x)} among ranks {list(group.ranks)}"), tag)
-            for tag, transfers in ((_FROM_SENDER, call.sends), (_FROM_RECEIVER, call.recvs))
-            for peer, x in transfers
-        ]
-        theirs = [(peer, torch.empty_like(note), 1 - tag) for peer, note, tag in mine]
+        terms = call.terms(group.ranks, group.rank)
+        mine = [(peer, _note(f"{text} among ranks {list(group.ranks)}"), 0) for peer, text in terms.items()]
+        theirs = [(peer, torch.empty_like(note), tag) for peer, note, tag in mine]
         self._world.transfer(f"call {self._calls}, {call.describe(group.ranks)}", mine, theirs)()
         for (peer, note, _), (_, answer, _) in zip(mine, theirs, strict=True):
             if not torch.equal(note, answer):

@@ -16,6 +16,7 @@ Transfers = Sequence[tuple[int, Tensor]]
 Wait = Callable[[], None]
 
 COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_UNEVEN = ("exchange", "all_to_all")  # Their transfers may differ in size from peer to peer.
 
 
 class CollectiveError(RuntimeError):
@@ -82,8 +83,22 @@ class Call:
 
     def signature(self, transfer: Tensor) -> str:
         """What both ends of one transfer must agree on."""
-        sized = transfer if self.kind in ("exchange", "all_to_all") else self.input
+        sized = transfer if self.kind in _UNEVEN else self.input
         return f"{self.name} of {sized.numel()} x {sized.dtype}"
+
+    def terms(self, ranks: Sequence[int], rank: int) -> dict[int, str]:
+        """By each peer's global rank, all that passes between it and `rank`. The peer's call must agree.
+
+        NCCL fails or hangs if one end makes in two batches the transfers that the other makes in one.
+        """
+        if self.kind not in _UNEVEN:
+            return dict.fromkeys((ranks[peer] for peer, _ in self.sends), self.signature(self.input))
+        flows = [(rank, peer, x) for peer, x in self.sends] + [(peer, rank, x) for peer, x in self.recvs]
+        words: dict[int, list[str]] = {}
+        for src, dst, x in sorted(flows, key=lambda flow: flow[0]):
+            text = f"{x.numel()} x {x.dtype} from rank {ranks[src]} to rank {ranks[dst]}"
+            words.setdefault(ranks[dst if src == rank else src], []).append(text)
+        return {peer: f"{self.name} of {' and '.join(texts)}" for peer, texts in words.items()}
 
     def describe(self, ranks: Sequence[int]) -> str:
         """The call in words, for errors; `ranks` gives each peer's global rank."""
@@ -99,7 +114,7 @@ class Group(ABC):
 
     Every call works in place on contiguous tensors and returns at once. Until its handle is waited for, its
     inputs must not be written, nor its outputs touched. Ranks must make the same calls in the same order,
-    with the same `label`; for `exchange`, that binds the two ends of each transfer.
+    with the same `label`. An `exchange` binds only its peers, which must each answer all of it in one call.
     """
 
     def __init__(self, ranks: tuple[int, ...], rank: int) -> None:

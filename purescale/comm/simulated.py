@@ -1,10 +1,10 @@
 """All ranks in one process, under NCCL's rules at their strictest.
 
 Each rank has one queue for all its groups, and only the call at its head makes progress. Nothing is buffered:
-a transfer happens when its send and its receive are both at the head of their queues.
+a call ends once its peers, and theirs in turn, all have their side of it at the head of their queues.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import starmap
@@ -16,7 +16,7 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.comm.engine import Engine, Event
 from purescale.comm.failure import describe_failure, launch_error, mismatch
-from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Transfers, Wait, as_bytes
+from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait, as_bytes
 from purescale.comm.private import shared_forward_ad_level
 from purescale.comm.turns import Turns
 
@@ -56,13 +56,15 @@ class _Pending:
     def __init__(self, call: Call, group: Group) -> None:
         self.call = call
         self.group = group
-        self.name, self.is_even = call.name, call.kind not in ("exchange", "all_to_all")
+        self.terms = call.terms(group.ranks, group.rank)
+        self.done = False
         inputs = {id(x): x for _, x in call.sends}
         if call.own is not None:
             inputs[id(call.own)] = call.own
         copies = {key: x.clone() for key, x in inputs.items()}
-        self.unsent = _by_peer(group, [(peer, copies[id(x)]) for peer, x in call.sends])
-        self.unreceived = _by_peer(group, call.recvs)
+        self.unsent: dict[int, deque[Tensor]] = defaultdict(deque)  # by global rank
+        for peer, x in call.sends:
+            self.unsent[group.ranks[peer]].append(copies[id(x)])
         self.arrived: list[tuple[int, Tensor, Tensor]] = []  # source, target, value
         if call.own is not None:
             self.arrived.append((group.ranks[group.rank], call.output, copies[id(call.own)]))
@@ -79,14 +81,6 @@ class _Pending:
     def text(self) -> str:
         return self.call.describe(self.group.ranks)
 
-    @property
-    def done(self) -> bool:
-        return not self.unsent and not self.unreceived
-
-    def terms(self, transfer: Tensor) -> tuple[object, ...]:
-        """What a transfer's signature is made of, without the cost of the words."""
-        return self.name, self.call.input.numel() if self.is_even else transfer.numel(), transfer.dtype
-
     def untouched(self) -> bool:
         return all(starmap(torch.equal, self.watched))
 
@@ -97,20 +91,6 @@ class _Pending:
         else:
             for _, target, value in self.arrived:
                 target.copy_(value)
-
-
-def _by_peer(group: Group, transfers: Transfers) -> dict[int, deque[Tensor]]:
-    """A queue for each global rank that has any."""
-    queues: dict[int, deque[Tensor]] = {}
-    for peer, x in transfers:
-        queues.setdefault(group.ranks[peer], deque()).append(x)
-    return queues
-
-
-def _take(queues: dict[int, deque[Tensor]], peer: int) -> None:
-    queues[peer].popleft()
-    if not queues[peer]:
-        del queues[peer]
 
 
 class _Network:
@@ -128,30 +108,32 @@ class _Network:
             fresh_heads += self._advance(fresh_heads.pop())
 
     def _advance(self, rank: int) -> list[int]:
-        """Make the transfers that the head of `rank`'s queue allows; return the ranks whose head changed."""
-        if not self.queues[rank]:
-            return []
-        mine = self.queues[rank][0]
-        peers = sorted(peer for peer in mine.unsent.keys() | mine.unreceived.keys() if self.queues[peer])
-        for peer in peers:
-            theirs = self.queues[peer][0]
-            if theirs.group.ranks == mine.group.ranks:
-                self._transfer(rank, mine, peer, theirs)
-                self._transfer(peer, theirs, rank, mine)
-        finished = [each for each in (rank, *peers) if self.queues[each][0].done]
-        for each in finished:
-            self.queues[each].popleft()
-        return finished
+        """End the call at the head of `rank`'s queue if it can; return the ranks whose head changed."""
+        party = self._party(rank)
+        for me, mine in party.items():
+            for peer, target in mine.call.recvs:
+                src = mine.group.ranks[peer]
+                mine.arrived.append((src, target, party[src].unsent[me].popleft()))
+            self.queues[me].popleft().done = True
+        return list(party)
 
-    def _transfer(self, src: int, sender: _Pending, dst: int, receiver: _Pending) -> None:
-        while dst in sender.unsent and src in receiver.unreceived:
-            value, target = sender.unsent[dst][0], receiver.unreceived[src][0]
-            if sender.terms(value) != receiver.terms(target):
-                self.fail(mismatch(src, sender.call.signature(value), dst, receiver.call.signature(target)))
-                return
-            _take(sender.unsent, dst)
-            _take(receiver.unreceived, src)
-            receiver.arrived.append((src, target, value))
+    def _party(self, rank: int) -> dict[int, _Pending]:
+        """The calls that end together with `rank`'s first, by rank. Empty until all are first, and match."""
+        party = {rank: self.queues[rank][0]} if self.queues[rank] else {}
+        unchecked = list(party.items())
+        while unchecked:
+            me, mine = unchecked.pop()
+            for peer, terms in mine.terms.items():
+                theirs = self.queues[peer][0] if self.queues[peer] else None
+                if theirs is None or theirs.group.ranks != mine.group.ranks or me not in theirs.terms:
+                    return {}
+                if theirs.terms[me] != terms:
+                    self.fail(mismatch(me, terms, peer, theirs.terms[me]))
+                    return {}
+                if peer not in party:
+                    party[peer] = theirs
+                    unchecked.append((peer, theirs))
+        return party
 
     def fail(self, reason: str) -> None:
         """Make every wait raise from now on, with what each rank was doing."""

@@ -18,6 +18,7 @@ from purescale.comm.group import Call, Group
 from purescale.comm.nccl import NcclGroup
 from purescale.comm.shared_memory.rings import RingGroup
 from tests.comm import conformance
+from tests.comm.test_simulated import one_batch_against_two, send_then_receive
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="shared memory needs Linux")
 X = torch.ones(4)
@@ -139,6 +140,10 @@ def mismatches(_):
             backend = ps.connect(device="cpu", **options)
             with pytest.raises(ps.CollectiveError, match=message):
                 call(backend)
+    checked = ps.connect(device="cpu", timeout=60, check_calls=True)
+    for call in one_batch_against_two, send_then_receive:  # Only NCCL would fail at these.
+        with pytest.raises(ps.CollectiveError, match=r"Mismatch: .* from rank 0 to rank 1"):
+            call(checked)
     return "passed"
 
 

@@ -28,6 +28,13 @@ def collective_behind_a_receive(backend):
         backend.send(X, dst=0)
 
 
+def one_batch_against_two(backend):
+    if backend.rank == 0:
+        backend.exchange([(1, X)], [(1, X)])
+    else:
+        backend.send(backend.recv(X, src=0), dst=0)
+
+
 def groups_in_two_orders(backend):
     groups = [backend, backend.mesh(pipe=2, data=2)["data"]]
     for handle in [group.all_reduce(X, wait=False) for group in groups[:: -1 if backend.rank % 2 else 1]]:
@@ -57,7 +64,8 @@ def write_in_flight(start):
         (lambda b: b.recv(X[:2], src=0) if b.rank else b.send(X, dst=1), "Mismatch.*of 2 x"),
         (lambda b: b.rank and b.all_reduce(X), "(?s)Deadlock.*rank 0 has returned.*rank 1 is in all_reduce"),
         (lambda b: b.rank and b.send(X, dst=0, wait=False), "never joined"),
-        (send_then_receive, "(?s)Deadlock.*send 4 x torch.float32 to rank 1.*to rank 0"),
+        (send_then_receive, "(?s)Mismatch.*send 4 x torch.float32 to rank 1.*to rank 0"),
+        (one_batch_against_two, "Mismatch.*from rank 0 to rank 1 and 4 x torch.float32 from rank 1"),
         (collective_behind_a_receive, "Mismatch.*exchange"),
         (write_in_flight(lambda b, x: b.group.all_reduce(x)), "rank 1 wrote to a tensor of all_reduce"),
         (write_in_flight(lambda b, x: b.group.reduce_scatter(torch.empty(2), x)), "wrote .* reduce_scatter"),
@@ -75,6 +83,17 @@ def test_what_would_hang_or_corrupt_on_gpus_is_reported(fn, message):
 def test_ranks_must_use_their_groups_in_one_order():
     with pytest.raises(ps.CollectiveError, match=r"(?s)Deadlock.*ranks \[0, 1, 2, 3\].*ranks \[0, 1\]"):
         simulate(groups_in_two_orders, ranks=4)
+
+
+def test_no_part_of_an_exchange_moves_until_all_its_peers_have_joined():
+    def run(backend):
+        if backend.rank == 0:
+            backend.exchange([(1, X)], [(2, X)])
+        else:
+            backend.send(backend.recv(X, src=backend.rank - 1), dst=(backend.rank + 1) % 3)
+
+    with pytest.raises(ps.CollectiveError, match=r"(?s)Deadlock.*rank 2 is in exchange \(recv .* rank 1"):
+        simulate(run, ranks=3)
 
 
 def test_results_are_poison_until_the_wait():
