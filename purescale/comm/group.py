@@ -91,14 +91,15 @@ class Call:
 
         NCCL fails or hangs if one end makes in two batches the transfers that the other makes in one.
         """
+        where = "" if self.input.is_cpu else " on the GPU"  # Host and GPU tensors go different ways.
         if self.kind not in _UNEVEN:
-            return dict.fromkeys((ranks[peer] for peer, _ in self.sends), self.signature(self.input))
+            return dict.fromkeys((ranks[peer] for peer, _ in self.sends), self.signature(self.input) + where)
         flows = [(rank, peer, x) for peer, x in self.sends] + [(peer, rank, x) for peer, x in self.recvs]
         words: dict[int, list[str]] = {}
         for src, dst, x in sorted(flows, key=lambda flow: flow[0]):
             text = f"{x.numel()} x {x.dtype} from rank {ranks[src]} to rank {ranks[dst]}"
             words.setdefault(ranks[dst if src == rank else src], []).append(text)
-        return {peer: f"{self.name} of {' and '.join(texts)}" for peer, texts in words.items()}
+        return {peer: f"{self.name} of {' and '.join(texts)}{where}" for peer, texts in words.items()}
 
     def describe(self, ranks: Sequence[int]) -> str:
         """The call in words, for errors; `ranks` gives each peer's global rank."""

@@ -62,7 +62,7 @@ def launch(
         raise ValueError(f"engine must be 'auto' or 'simulated', not {engine!r}.")
     options = Options(timeout, shared_memory, check_calls)
     if engine == "simulated":
-        (shared,) = _devices(device or "cpu", 1)
+        (shared,) = _devices("cpu" if device is None else device, 1)
         return simulate(lambda backend: fn(backend, *args), draw_seeds(ranks), shared)
     return run_processes(fn, args, draw_seeds(ranks), _devices(device, ranks), options)
 
@@ -104,10 +104,11 @@ def connect(
 
 def _join_existing_group(device: torch.device | str | None, options: Options) -> Backend:
     default: Any = dist.group.WORLD
-    is_any_gpu = str(device) == "cuda" if device else "nccl" in dist.get_backend_config()
-    if is_any_gpu:
+    if device is None:
+        device = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
+    if is_any_gpu := str(device) == "cuda":
         device = default.bound_device_id or torch.device("cuda", torch.cuda.current_device())
-    (mine,) = _devices(device or "cpu", 1)
+    (mine,) = _devices(device, 1)
     make_current(mine)
     world = World(mine, options)
     if is_any_gpu and not world.has_own_gpus:
@@ -150,7 +151,7 @@ def _disconnect() -> None:
 def _devices(device: torch.device | str | None, ranks: int) -> list[torch.device]:
     """The device of each rank on this host."""
     gpus = torch.cuda.device_count()
-    name = str(device or ("cuda" if gpus else "cpu"))
+    name = ("cuda" if gpus else "cpu") if device is None else str(device)
     if name == "cpu":
         return [torch.device("cpu")] * ranks
     if name == "cuda":
@@ -161,5 +162,5 @@ def _devices(device: torch.device | str | None, ranks: int) -> list[torch.device
             )
         return [torch.device("cuda", index) for index in range(ranks)]
     if name not in [f"cuda:{index}" for index in range(gpus)]:
-        raise ValueError(f"device must be 'cpu', 'cuda' or one of this host's {gpus} GPUs, not {name!r}.")
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N' with N below {gpus}, not {device!r}.")
     return [torch.device(name)] * ranks

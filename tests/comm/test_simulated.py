@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import purescale as ps
+from purescale.comm.group import Call
 
 X = torch.ones(4)
 
@@ -94,6 +95,14 @@ def test_no_part_of_an_exchange_moves_until_all_its_peers_have_joined():
 
     with pytest.raises(ps.CollectiveError, match=r"(?s)Deadlock.*rank 2 is in exchange \(recv .* rank 1"):
         simulate(run, ranks=3)
+
+
+@pytest.mark.parametrize("kind", ["all_reduce", "exchange"])
+def test_a_call_on_the_host_does_not_match_one_on_a_device(kind):
+    def terms(rank, x):
+        return Call(kind, "", [(1 - rank, x)], [(1 - rank, x)], x, x).terms((0, 1), rank)[1 - rank]
+
+    assert terms(0, X) == terms(1, X) != terms(1, X.to("meta"))
 
 
 def test_results_are_poison_until_the_wait():
