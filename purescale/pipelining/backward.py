@@ -16,7 +16,7 @@ from purescale.pipelining.aliases import ReadOnly, sharing
 from purescale.pipelining.hooks import require_unhooked, require_unused
 from purescale.pipelining.leaves import Leaves
 from purescale.pipelining.messages import Message, put_together, take_apart, tensor_leaves
-from purescale.pipelining.private import has_hooks, hooks_made, is_watched
+from purescale.pipelining.private import base_of, has_hooks, hooks_made, is_watched
 from purescale.pipelining.terms import Term, find_terms
 from purescale.trees.outline import PyTree
 
@@ -87,12 +87,13 @@ class Graph:
         self._leaves.may_meet_hooks |= hooks_made() != self._hooks_before
         self._watched = [place for place, tensor in enumerate(self._entered) if is_watched(tensor)]
         skeleton, tensors = take_apart(output)
-        self._edges = [get_gradient_edge(tensor) for tensor in tensors if tensor.requires_grad]
+        wants_gradient = list(map(_takes_gradient, tensors))
+        self._edges = list(map(get_gradient_edge, compress(tensors, wants_gradient)))
         values = list(map(materialise, tensors))
         shares = sharing(values, [*buffers, *(x for given in self._given for x in given.tensors)])
         is_read_only = [shared or self._leaves.holds(x) for x, shared in zip(tensors, shares, strict=True)]
         self._given, self._entered = [], []
-        return Message(skeleton, values, [x.requires_grad for x in tensors], is_read_only)
+        return Message(skeleton, values, wants_gradient, is_read_only)
 
     def backward(self, grads: Gradients, *, is_whole: bool) -> Gradients:
         """The input's gradients. Unless `is_whole`, the matrix products for the weights wait for `finish`.
@@ -162,6 +163,13 @@ class Graph:
                     "the stage put a hook on an input's grad_fn, whose operation is in an earlier stage. "
                     "Register it there"
                 )
+
+
+def _takes_gradient(tensor: Tensor) -> bool:
+    """A view that was taken without gradients still says `requires_grad` if its base does."""
+    if not tensor.requires_grad or not torch.is_grad_enabled():
+        return False
+    return tensor.grad_fn is not None or (base := base_of(tensor)) is None or not base.requires_grad
 
 
 class _Entrance(torch.autograd.Function):

@@ -23,6 +23,7 @@ from purescale.pipelining.policies import WeightPolicy, policy_of
 from purescale.pipelining.program import Step, lower
 from purescale.pipelining.stage import Stage
 from purescale.schedules import Action, Costs, Schedule, Timeline
+from purescale.schedules.data import positive_count
 from purescale.schedules.passes import global_order
 from purescale.schedules.validation import checked
 from purescale.trees.layout import ROW_AXES, Layout, Placement
@@ -191,11 +192,10 @@ class Pipeline:
         same costs. `options` are those of `value_and_grad`.
         """
         self._require_synchronous("profile")
-        if not isinstance(repeats, int) or repeats < 1:
-            raise ValueError(f"repeats must be a whole number from 1, not {repeats!r}")
+        runs = 1 + positive_count("repeats", repeats)
         halved = timing.with_split_backward(self.schedule)
         program = lower(halved, global_order(halved), self._setting.pipe.rank)
-        _, *timelines = (self._record(program, params, batch, options) for _ in range(1 + repeats))
+        _, *timelines = (self._record(program, params, batch, options) for _ in range(runs))
         return timing.costs_of(timelines, self.schedule)
 
     @cached_property
@@ -249,6 +249,7 @@ class Pipeline:
 
     @contextmanager
     def _calling(self, params: Sharded, buffers: Buffers | None, *, differentiate: bool) -> Iterator[None]:
+        self._setting.courier.require_in_step()
         checks.require_untransformed()
         checks.require_sharded(params)
         checks.require_buffers(self._setting.stages, buffers)
@@ -257,7 +258,12 @@ class Pipeline:
             self._spaces.clear()
             self._space(params.layout)
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
-            yield
+            try:
+                yield
+            except BaseException:
+                for link in filter(None, (space.link for space in self._spaces.values())):
+                    link.abandon()
+                raise
 
     def _space(self, layout: Layout) -> Workspace:
         if layout not in self._spaces:

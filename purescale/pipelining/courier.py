@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purescale.comm import Backend, Handle
+from purescale.comm import Backend, CollectiveError, Handle
 from purescale.pipelining.messages import Message, decode, encode
 from purescale.pipelining.program import Transfer
 
@@ -44,6 +44,7 @@ class Courier:
         self._recent: dict[Hashable, deque[_Pair]] = defaultdict(self._new_route)
         self._flights: dict[Transfer, _Flight] = {}
         self._sent: deque[list[Handle[None]]] = deque()
+        self._is_abandoned = False
 
     def post(self, transfer: Transfer, message: Message | None) -> None:
         """Start to send the message or, given none, to receive it."""
@@ -84,6 +85,17 @@ class Courier:
             _wait(self._sent.popleft())
         while self._flights:
             _wait(self._flights.popitem()[1].handles)
+
+    def abandon(self) -> None:
+        """Note that this device has left a call, in which any others go on."""
+        self._is_abandoned = self._pipe.size > 1
+
+    def require_in_step(self) -> None:
+        if self._is_abandoned:
+            raise CollectiveError(
+                "An earlier call of this pipeline failed on this rank, and the other devices are still in "
+                "it. Let that error end the rank, and resume from a checkpoint."
+            )
 
     def _start(self, transfer: Transfer, *parts: Tensor) -> list[Handle[None]]:
         (kind, target, number), source, destination = transfer

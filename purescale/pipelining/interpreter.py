@@ -131,6 +131,7 @@ class Interpreter:
                 else:
                     self._backward(action)
         except Exception as error:
+            self.setting.courier.abandon()
             error.add_note(f"The pipeline was running {action}.")
             raise
 

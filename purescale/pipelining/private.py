@@ -2,9 +2,10 @@
 
 A node of autograd's graph shows what it saved only as `_saved_<name>`. The public way to part a weight's
 gradient from its input's is a second backward pass, which computes much of the first again. No public call
-tells what has hooks.
+tells what has hooks, or where a Hugging Face model gathers its layers' outputs.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -60,3 +61,10 @@ def open_checkpoint() -> object:
     """Something that stands for the innermost checkpoint that the caller runs in, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks[0] if hooks and hooks[0].__module__ == "torch.utils.checkpoint" else None
+
+
+def captured_outputs() -> dict[str, list[Any]]:
+    """The lists to which a running Hugging Face model's hooks add hidden states, router logits and such."""
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    captured = (collector and collector.get()) or {}
+    return {key: items for key, items in captured.items() if isinstance(items, list)}

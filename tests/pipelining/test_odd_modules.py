@@ -21,6 +21,7 @@ class Net(nn.Module):
         super().__init__()
         self.a, self.b, self.c, self.run = a(4, 4), nn.Linear(4, 4), nn.Linear(4, 4), forward
         self.register_buffer("kept", torch.zeros(()))
+        self.register_buffer("empty", None)
 
     def forward(self, x):
         return self.c(self.run(self, x))
@@ -91,6 +92,30 @@ def only_with_gradients(net, x):
     return y + h if torch.is_grad_enabled() else y
 
 
+def viewing_without_gradients(net, x):
+    h = net.a(x)
+    with torch.no_grad():
+        frozen = h[:, :1]
+    return net.b(h) * frozen
+
+
+def cut_without_gradients(net, x):
+    h = net.a(x)
+    with torch.no_grad():
+        target = net.b(h)
+    return h * target
+
+
+def dropping_a_buffer(net, x):
+    net.kept = None
+    return net.b(net.a(x))
+
+
+def filling_a_buffer(net, x):
+    net.empty = net.a(x).detach()
+    return net.b(x)
+
+
 def listing(net, x):
     lengths = (x > 0).sum(1).tolist()
     return net.b(net.a(x)) * max(lengths)
@@ -133,6 +158,8 @@ def in_stages(model, **options):
         reversed_and_kept,
         assigning,
         only_with_gradients,
+        viewing_without_gradients,
+        cut_without_gradients,
         listing,
         lambda net, x: net.b(WithLoss.apply(h := net.a(x), h.square().mean())),
     ],
@@ -142,7 +169,7 @@ def test_the_stages_do_what_the_module_does(forward):
     twin = copy.deepcopy(model)
     loss = twin(BATCH).sin().mean()
     loss.backward()
-    grads = {name: weight.grad for name, weight in twin.named_parameters()}
+    grads = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in twin.named_parameters()}
     assert_exact(in_stages(model), (loss.detach(), grads, dict(twin.named_buffers())))
 
 
@@ -157,6 +184,8 @@ def test_the_stages_do_what_the_module_does(forward):
         (with_late_loss, "cannot pass it a gradient"),
         (lambda net, x: WithLoss.apply(net.b(net.a(x)), net.a.bias), "cannot pass it a gradient"),
         (reading_then_assigning, "'kept' is written, and several stages"),
+        (dropping_a_buffer, "buffer 'kept' changed to or from None"),
+        (filling_a_buffer, "buffer 'empty' changed to or from None"),
         (reshaping, "changes a tensor's shape in place"),
         (counting, r"called 'roll' with \[\d+, 1\], and the stage before with"),
         (lambda net, x: spanning(net, x, use_reentrant=False), "inside a checkpoint"),

@@ -1,5 +1,6 @@
 """Pipelines with buffers, aux, keys, precision, experts and measuring; and what they refuse."""
 
+import contextlib
 import copy
 
 import pytest
@@ -237,3 +238,21 @@ def test_what_does_not_fit_is_refused_before_any_transfer():
         assert_exact(pipe.evaluate(placed, rows(4)), in_one_process(stages, masked_error, params, rows(4))[0])
 
     simulate(run, 2)
+
+
+def test_a_rank_that_left_a_call_cannot_mix_its_next_batch_into_it():
+    stages, params = layers(2)
+
+    def fail_on_the_first_batch(output, batch):
+        if len(output) == 1:
+            raise KeyError("no such row")
+        return masked_error(output, batch)
+
+    def run(backend):
+        pipe, placed = started(backend, stages, fail_on_the_first_batch, kind("1f1b", 2), params)
+        with contextlib.suppress(KeyError):
+            pipe.value_and_grad(placed, rows(2))
+        pipe.value_and_grad(placed, rows(4))
+
+    with pytest.raises(ps.CollectiveError, match="An earlier call of this pipeline failed"):
+        simulate(run, 2)

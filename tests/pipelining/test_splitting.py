@@ -89,6 +89,27 @@ def test_hugging_face_models(build, options):
     assert_pipeline_equals_module(model, stages, lambda m, b: m(**b), token_loss, batches, tolerance=1e-6)
 
 
+def test_outputs_that_hooks_gather_reach_the_last_stage():
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = hf.MixtralConfig(
+        **sizes, **TINY, num_key_value_heads=2, num_local_experts=3, experts_implementation="eager"
+    )
+    model = hf.MixtralForCausalLM(config).double()
+
+    def inputs(batch):
+        return batch | {"output_hidden_states": True, "output_router_logits": True}
+
+    def loss_fn(output, batch):
+        gathered = (*output.hidden_states, *output.router_logits)
+        return token_loss(output, batch) + sum(n * x.sin().mean() for n, x in enumerate(gathered, 1))
+
+    stages = ps.split(model, at=r"model\.layers\.2", example=text(1, 3, padded=False), inputs=inputs)
+    batches = [text(4, 5, padded=True)]
+    assert_pipeline_equals_module(
+        model, stages, lambda m, b: m(**inputs(b)), loss_fn, batches, tolerance=1e-6
+    )
+
+
 def test_a_stage_sends_only_the_activations_that_are_needed_later():
     apply, params = ps.functional(t5())
     stages = ps.split(

@@ -119,6 +119,11 @@ class _Part(Opaque):
         clone = self._apply._clone(tensors, tensors, dtype)
         y = self._work(Scene(clone, tensors, device, dtype), x)
         after = read_buffers(self._apply._blueprint, clone, tensors)
+        if changed := after.keys() ^ self._apply._lender.buffers.keys():
+            raise ValueError(
+                f"the module's buffer {min(changed)!r} changed to or from None, but each stage has a fixed "
+                "set of buffers. Give it a tensor before the split, and keep one in it"
+            )
         return y, {name: buffer for name, buffer in after.items() if name not in others}
 
     def _others(self, device: torch.device, dtype: torch.dtype | None) -> dict[str, Tensor]:

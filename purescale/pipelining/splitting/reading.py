@@ -96,9 +96,9 @@ class _Reader(Player):
                 self.users[name].add(self.stage)
         self._buffers = buffers
 
-    def _record(self, name: str, numbers: str, output: Any) -> Any:
+    def _record(self, name: str, numbers: str, output: Any) -> None:
         self._checkpoint = open_checkpoint()
-        return super()._record(name, numbers, output)
+        super()._record(name, numbers, output)
 
 
 def _callable_children(blueprint: Blueprint, number: int) -> Iterator[int]:

@@ -22,7 +22,7 @@ from purescale.modules.keys import seeded
 from purescale.pipelining.checks import require_constant
 from purescale.pipelining.messages import put_together, take_apart, tensor_leaves
 from purescale.pipelining.splitting.parts import Scene, tensors_in
-from purescale.pipelining.splitting.tape import READS_NO_VALUE, arguments_of, is_module_call
+from purescale.pipelining.splitting.tape import READS_NO_VALUE, arguments_of, is_module_call, name_of
 from purescale.pipelining.stage import Stage
 from purescale.trees.outline import PyTree
 
@@ -81,7 +81,7 @@ class Rehearsal:
         expected = lineage.describe(output)
         after = read_buffers(self.apply._blueprint, scene.clone, scene.tensors)
         for name, before in self.apply.buffers.items():
-            if sum(name in stage.buffers for stage in stages) > 1:
+            if name in after and sum(name in stage.buffers for stage in stages) > 1:
                 require_constant(name, before, [after[name]])
         refusal = f"the module cannot be split at {list(cuts)}, as"
         try:
@@ -143,7 +143,7 @@ class _Lineage:
         output = call()
         for x in (*tensor_leaves(output), *tensors):
             if counts.get(id(x)) != _writes(x):  # It is new, or was written.
-                self._marks[x] = hash((getattr(func, "__name__", None), marks))
+                self._marks[x] = hash((name_of(func), marks))
         return output
 
     def describe(self, output: Any) -> list[Any]:

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from purescale.modules.precision import cast_floats
 from purescale.pipelining.messages import put_together, take_apart, tensor_leaves
+from purescale.pipelining.private import captured_outputs
 from purescale.pipelining.splitting.parts import Scene, absent, expect_gradient
 
 _PROPERTIES = "shape dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse"
@@ -36,7 +37,7 @@ READS_NO_VALUE = frozenset(
         torch.is_floating_point,
     ]
 )
-_INPUTS = "the inputs"
+_INPUTS, _CAPTURED = "the inputs", "the captured outputs"
 _PROBE = (torch.empty(0, device="cpu"),)
 
 Origin: TypeAlias = tuple[str, str, int, int]
@@ -122,8 +123,10 @@ class Player(TorchFunctionMode):
             args, kwargs = self._replay(_INPUTS)
         else:
             inputs, dtype = arguments_of(self._script.inputs(microbatch)), self._scene.compute_dtype
-            args, kwargs = self._record(_INPUTS, "", inputs if dtype is None else cast_floats(inputs, dtype))
-        with self:
+            args, kwargs = inputs if dtype is None else cast_floats(inputs, dtype)
+            self._record(_INPUTS, "", (args, kwargs))
+        # The code that would turn gradients on again may lie beyond the stage's end.
+        with torch.set_grad_enabled(torch.is_grad_enabled()), self:
             return self._scene.clone.root(*args, **kwargs)
 
     def require_last(self) -> None:
@@ -148,19 +151,27 @@ class Player(TorchFunctionMode):
         elif func in READS_NO_VALUE:
             return func(*args, **kwargs)
         else:
-            name = getattr(func, "__name__", "an operation")
+            name = name_of(func)
         leaves = optree.tree_leaves((args, kwargs))
         # A call with no tensor on either side, such as that of no_grad, is made in every stage.
         is_event = number is not None or any(isinstance(leaf, Tensor) for leaf in leaves)
+        captured = {} if number is None else captured_outputs()
         if not self._is_replaying:
+            lengths = {key: len(items) for key, items in captured.items()}
             output = func(*args, **kwargs)
-            is_event = is_event or bool(tensor_leaves(output))
-            return self._record(name, _numbers_in(leaves), output) if is_event else output
+            if is_event or tensor_leaves(output):
+                self._record(name, _numbers_in(leaves), output)
+            if captured:
+                self._record(_CAPTURED, "", {key: captured[key][n:] for key, n in lengths.items()})
+            return output
         events = self.tape.events
         if self._position < len(events) and events[self._position][0] == name:
             if (numbers := _numbers_in(leaves)) != (before := events[self._position][1]):
                 raise _other_path(f"it called {name!r} with {numbers}, and the stage before with {before}")
-            return self._replay(name)
+            output = self._replay(name)
+            for key, items in self._replay(_CAPTURED).items() if captured else ():
+                captured[key] += items
+            return output
         if is_event:
             raise _other_path(f"it called {name!r} where the stage before did not")
         return func(*args, **kwargs)
@@ -196,9 +207,9 @@ class Player(TorchFunctionMode):
             elif tensor.requires_grad:
                 self.tape.forms[slot] = self.tape.forms[slot]._replace(wants_gradient=True)
 
-    def _record(self, name: str, numbers: str, output: Any) -> Any:
+    def _record(self, name: str, numbers: str, output: Any) -> None:
         if self.stage == len(self._script.cuts):  # No stage will replay it.
-            return output
+            return
         try:
             skeleton, tensors = (None, [output]) if isinstance(output, Tensor) else take_apart(output)
         except TypeError as error:
@@ -213,7 +224,6 @@ class Player(TorchFunctionMode):
                 raise _cannot_replay(name, "it changes a tensor's shape in place")
             references.append(self._add(tensor, name, place) if known is None else known)
         self.tape.events.append((name, numbers, skeleton, references))
-        return output
 
     def _replay(self, name: str) -> Any:
         *_, skeleton, references = self.tape.events[self._position]
@@ -254,6 +264,12 @@ class _Heir(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return grads[0], None
+
+
+def name_of(func: Any) -> str:
+    """A property goes by its own name, not by that of its getter."""
+    name = getattr(func, "__name__", "an operation")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
 def is_module_call(func: Any) -> bool:
