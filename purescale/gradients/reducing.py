@@ -59,18 +59,17 @@ class Reducer:
                 if grad is not None:
                     entry.view(flat).add_(grad)
             return
-        device, dtype = self._space.backend.device, bucket.compute_dtype
-        zeros = partial(torch.zeros, dtype=dtype, device=device)
+        if len(grads) == 1 and (grad := grads[0]) is not None and _fills(grad, size, bucket.dtype):
+            self._local[index] = grad.view(size).detach()
+            return
+        zeros = partial(torch.zeros, dtype=bucket.compute_dtype, device=self._space.backend.device)
         parts = [
             zeros(entry.stop - entry.start) if grad is None else grad.to_dense().reshape(-1)
             for entry, grad in zip(bucket.entries, grads, strict=True)
         ]
         if padding := size - bucket.entries[-1].stop:
             parts.append(zeros(padding))
-        if len(parts) == 1 and _is_plain(parts[0], bucket.dtype):
-            self._local[index] = parts[0].detach()
-        else:
-            self._local[index] = torch.cat(parts, out=self._buffer(index, size, bucket.dtype))
+        self._local[index] = torch.cat(parts, out=self._buffer(index, size, bucket.dtype))
 
     def local(self, index: int) -> Tensor:
         """The bucket's flat buffer, which the caller may add to."""
@@ -95,6 +94,8 @@ class Reducer:
     def finish(self, factor: Tensor | None) -> Sharded:
         """The gradients, times `factor`."""
         space = self._space
+        if not space.moves_gradients:
+            self._total, self._local = self._local, {}
         self._retire(down_to=-1)
         for index in sorted(self._scattered):
             self._step(0, self._sum_copies(index, self._scattered.pop(index)))
@@ -177,9 +178,8 @@ class Reducer:
             recvs = [pair for by_device in terms.values() for pair in by_device.items()]
             pipe.group.exchange(sends, recvs, label="tied gradients").wait()
             for index, by_device in terms.items():
-                leaves[index] = reduce(
-                    Tensor.add_, by_device.values()
-                )  # In one order, so the copies stay equal.
+                # In one order, so the copies stay equal.
+                leaves[index] = reduce(Tensor.add_, by_device.values())
 
     def _add(self, sums: dict[int, Tensor], index: int, part: Tensor) -> None:
         if index in sums:
@@ -203,6 +203,7 @@ class Reducer:
         return space.pool.lasting(index, size, dtype)
 
 
-def _is_plain(grad: Tensor, dtype: torch.dtype) -> bool:
-    is_lazy = type(grad) is not Tensor or grad.is_conj() or grad.is_neg()
-    return not is_lazy and grad.dtype == dtype and grad.is_contiguous()
+def _fills(grad: Tensor, size: int, dtype: torch.dtype) -> bool:
+    """Whether its memory can serve as a bucket's flat buffer."""
+    is_plain = type(grad) is Tensor and grad.layout is torch.strided and not (grad.is_conj() or grad.is_neg())
+    return is_plain and grad.dtype is dtype and grad.numel() == size and grad.is_contiguous()

@@ -101,7 +101,8 @@ class Session:
         """
         space, streamer, reducer = self._space, self._streamer, self._reducer
         self._open_stages.difference_update(closes)
-        reduces = reducer is not None and (bool(closes) or (backward and self._reduces_each))
+        has_gradients = reducer is not None and space.moves_gradients
+        reduces = has_gradients and (bool(closes) or (backward and self._reduces_each))
         if streamer is None and not reduces:
             yield
             return

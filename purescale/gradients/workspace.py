@@ -34,6 +34,7 @@ class Workspace:
         self.pool = Pool(backend.device)
         self.link = HostLink(backend.device) if layout.offload else None
         self.plans: dict[Hashable, list[Transfer]] = {}
+        self.moves_gradients = layout.offload or self.rows.size > 1
         self.streams_weights = layout.offload or (layout.zero == 3 and self.rows.size > 1)
 
         self.shard_groups = [self._group(layout.shard_axes(bucket)) for bucket in layout.held]
