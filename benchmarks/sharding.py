@@ -83,7 +83,9 @@ def oss(options: Options) -> Table:
         **levels(1),
     }
     workload = workloads.resnet101(256 if options.full else 16)
-    return race(workload, contenders, options, ranks=options.ranks or 2, **pace(options, steps=8))
+    # Changing the weights' last bits after the first step moves plain torch's third loss by 3%.
+    rules = pace(options, steps=10) | {"stable_steps": 2}
+    return race(workload, contenders, options, ranks=options.ranks or 2, **rules)
 
 
 def fsdp(options: Options) -> Table:

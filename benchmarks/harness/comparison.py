@@ -27,6 +27,7 @@ def compare(
     steps: int = 20,
     warmup: int = 3,
     tolerance: float = 1e-3,
+    stable_steps: int | None = None,
     other_loss: Collection[str] = (),
     preload: Sequence[str] = (),
     apart: bool = False,
@@ -39,6 +40,7 @@ def compare(
         items: The words or images (the `unit`) of one step, over all ranks.
         warmup: Steps that come before the timed ones.
         tolerance: The relative difference allowed between contenders' losses, at every step.
+        stable_steps: For a job that amplifies rounding: the losses must agree for just so many steps.
         other_loss: Contenders that compute something else by design, such as the floor.
         preload: Modules to import before memory is counted.
         apart: For sizes too large to hold at once: one run of each contender gives its time and its memory.
@@ -54,7 +56,8 @@ def compare(
             traces[name], peaks[name] = results[0][0], [peak for _, peak in results]
     else:
         traces = ps.launch(_race, chosen, warmup + steps, ranks=ranks)[0]
-    require_same_loss({name: traces[name] for name in chosen if name not in other_loss}, tolerance)
+    alike = {name: traces[name] for name in chosen if name not in other_loss}
+    require_same_loss(alike, tolerance, stable_steps)
     seconds = {name: _blocks(trace.seconds[warmup:]) for name, trace in traces.items()}
     rows = []
     for name, setup in chosen.items():
@@ -76,14 +79,14 @@ def choose(contenders: Mapping[str, Setup], only: str | None, baseline: str) -> 
     return {name: setup for name, setup in contenders.items() if name in found or name == baseline}
 
 
-def require_same_loss(traces: Mapping[str, Trace], tolerance: float) -> None:
-    """Refuse the run unless every contender's loss follows the first one's, and is finite."""
+def require_same_loss(traces: Mapping[str, Trace], tolerance: float, steps: int | None = None) -> None:
+    """Refuse the run unless each contender's loss is finite, and follows the first one's for `steps`."""
     for name, trace in traces.items():
         first = next(iter(traces))
         for number, (loss, expected) in enumerate(zip(trace.losses, traces[first].losses, strict=True)):
             if loss is None or expected is None or not math.isfinite(loss):
                 raise ValueError(f"No time counts: the loss of {name} is {loss} at step {number}.")
-            if not math.isclose(loss, expected, rel_tol=tolerance):
+            if (steps is None or number < steps) and not math.isclose(loss, expected, rel_tol=tolerance):
                 raise ValueError(
                     f"No time counts: at step {number} the loss of {name} is {loss:.6f}, "
                     f"and that of {first} is {expected:.6f}."

@@ -32,6 +32,14 @@ def test_no_time_counts_for_another_loss(losses):
         require_same_loss(traces | {"wrong": Trace([], losses)}, 1e-3)
 
 
+def test_an_unstable_job_must_still_begin_alike_and_stay_finite():
+    peer = {"peer": Trace([], [3.0, 2.0, 1.0])}
+    require_same_loss(peer | {"drifts": Trace([], [3.0, 2.0, 1.5])}, 1e-3, 2)
+    for losses in [3.0, 2.1, 1.0], [3.0, 2.0, float("inf")]:
+        with pytest.raises(ValueError, match="No time counts"):
+            require_same_loss(peer | {"wrong": Trace([], losses)}, 1e-3, 2)
+
+
 def test_rows_leave_out_the_warm_up_and_a_stall(monkeypatch):
     losses = [1.0] * 16
     traces = {"base": Trace([9.0] + [0.4] * 15, losses), "fast": Trace([9.0, 5.0] + [0.1] * 14, losses)}
