@@ -1,6 +1,8 @@
 """What is public is kept for good, so it changes only on purpose."""
 
 import ast
+import inspect
+import re
 import runpy
 from argparse import ArgumentParser
 from pathlib import Path
@@ -13,7 +15,12 @@ reference = runpy.run_path(str(ROOT / "docs" / "reference.py"))
 
 
 def public_lines():
-    lines = [name + reference["signature"](value) for name, value in reference["public"]()]
+    lines = []
+    for name, value in reference["public"]():
+        lines.append(name + reference["signature"](value))
+        if isinstance(value, type) and not issubclass(value, tuple):  # A tuple's fields are in its signature.
+            attributes = inspect.getdoc(value).partition("Attributes:")[2]
+            lines += [f"{name}.{word}" for word in re.findall(r"^ {4}(\w+):", attributes, re.MULTILINE)]
     for name, (add_flags, _) in sorted(COMMANDS.items()):
         add_flags(parser := ArgumentParser(add_help=False))
         lines += [

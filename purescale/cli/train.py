@@ -3,6 +3,7 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 import purescale as ps
 from purescale.cli.flags import count, index, path, positive
@@ -61,7 +62,7 @@ def _settle(flags: Namespace) -> Job:
     _require(flags.checkpoint or not flags.keep, "--keep needs --checkpoint DIR.")
     ranks = _count_ranks(flags.ranks, flags.pipe_devices, flags.device)
     pipe_devices = flags.pipe_devices or (ranks if pipeline else 1)
-    defaults = {
+    defaults: dict[str, Any] = {
         "ranks": ranks,
         "pipe_devices": pipe_devices,
         "lr": flags.lr or (SGD_RATE if weights == "spectrain" else ADAM_RATE),

@@ -55,6 +55,6 @@ def set_states(states: States, device: torch.device) -> None:
 
 def _numpy_memory() -> bytes | None:
     """The 624 words and the position of numpy's ambient Mersenne Twister, unless it was replaced."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.mtrand.get_bit_generator()
     is_usual = type(generator) is np.random.MT19937
     return ctypes.string_at(generator.ctypes.state_address, 4 * 625) if is_usual else None

@@ -70,17 +70,19 @@ class Session:
     def tree(self, outline: Outline | None = None) -> PyTree:
         """The weights as a tree that reads like the unsharded one, or like this part of it."""
         tree = (outline or self._layout.outline).build(self.weights)
-        dtype, shares = self._layout.compute_dtype, self._layout.size("expert")
-        if dtype is None and shares == 1:
+        if self._layout.compute_dtype is None and self._layout.size("expert") == 1:
             return tree
+        return optree.tree_map(
+            lambda node: self.mark(node) if isinstance(node, Params) else node,
+            tree,
+            is_leaf=lambda node: isinstance(node, Params),
+        )
 
-        def mark(node: Any) -> Any:
-            if not isinstance(node, Params):
-                return node
-            structure = replace(node.structure, compute_dtype=dtype, expert_shares=shares)
-            return Params.tree_unflatten(structure, node.values())
-
-        return optree.tree_map(mark, tree, is_leaf=lambda node: isinstance(node, Params))
+    def mark(self, params: Params) -> Params:
+        """The same weights, which now tell `apply` the compute type and how the experts are spread."""
+        dtype, shares = self._layout.compute_dtype, self._layout.size("expert")
+        structure = replace(params.structure, compute_dtype=dtype, expert_shares=shares)
+        return Params.tree_unflatten(structure, params.values())
 
     @contextmanager
     def phase(

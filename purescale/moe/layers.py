@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -152,7 +153,11 @@ class Stack(nn.Module):
         stacks = {id(stack) for stack in self.expert.parameters()}
         survey = Survey(self.expert, lambda value: id(value) in stacks)
         template = survey.template()
-        return one_by_one(lambda weights, part: template.fill(weights)(part))(survey.holes, rows, counts)
+
+        def run(weights: Any, part: Tensor) -> Any:
+            return template.fill(weights)(part)
+
+        return one_by_one(run)(survey.holes, rows, counts)
 
 
 def _architecture(module: nn.Module) -> object:

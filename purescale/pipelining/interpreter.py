@@ -104,7 +104,7 @@ class Interpreter:
                     Address("buffers", device, stage): message for device in range(schedule.devices)
                 }
         self.run(share_buffers(schedule, holders, here))
-        given, found = self.buffers or {}, {}
+        given, found = self.buffers or {}, dict[str, Tensor]()
         for stage in holders:
             for name, buffer in self._mail.pop(Address("buffers", here, stage)).value().items():
                 if name in found:

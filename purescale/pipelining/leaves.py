@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -44,9 +43,7 @@ class Leaves:
         """What a stage with these names sees."""
         if names not in self._named:
             params = Params({name: self.weights[self._layout.outline.first_name(name)] for name in names})
-            dtype, shares = self._layout.compute_dtype, self._layout.size("expert")
-            structure = replace(params.structure, compute_dtype=dtype, expert_shares=shares)
-            self._named[names] = Params.tree_unflatten(structure, params.values())
+            self._named[names] = self.session.mark(params)
         return self._named[names]
 
     def expect(self, paths: Iterable[str]) -> None:

@@ -34,8 +34,12 @@ def message_of(value: Any) -> Message:
     return Message(skeleton, list(map(materialise, tensors)), [False] * len(tensors), [True] * len(tensors))
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    return optree.tree_leaves(tree)
+
+
 def tensor_leaves(*trees: Any) -> list[Tensor]:
-    return [leaf for leaf in optree.tree_leaves(trees) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves_of(trees) if isinstance(leaf, Tensor)]
 
 
 def take_apart(value: Any) -> tuple[bytes, list[Tensor]]:

@@ -86,7 +86,7 @@ def _product(node: Node, inputs: list[Node | None], paths: Mapping[int, str]) ->
 
 def _weight_behind(node: Node | None) -> tuple[Tensor | None, bool, list[Node]]:
     """The leaf that a matrix is a cast or a transpose of, whether it is transposed, and the nodes between."""
-    is_transposed, between = False, []
+    is_transposed, between = False, list[Node]()
     while node is not None:
         match node.name():
             case "TBackward0":

@@ -15,13 +15,12 @@ from functools import cache, wraps
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from purescale.modules.precision import cast_floats
-from purescale.pipelining.messages import put_together, take_apart, tensor_leaves
+from purescale.pipelining.messages import leaves_of, put_together, take_apart, tensor_leaves
 from purescale.pipelining.private import captured_outputs
 from purescale.pipelining.splitting.parts import Scene, absent, expect_gradient
 
@@ -152,7 +151,7 @@ class Player(TorchFunctionMode):
             return func(*args, **kwargs)
         else:
             name = name_of(func)
-        leaves = optree.tree_leaves((args, kwargs))
+        leaves = leaves_of((args, kwargs))
         # A call with no tensor on either side, such as that of no_grad, is made in every stage.
         is_event = number is not None or any(isinstance(leaf, Tensor) for leaf in leaves)
         captured = {} if number is None else captured_outputs()
