@@ -10,6 +10,17 @@ from torch import Tensor
 
 MAX_BYTES = 2**30
 HELD_OUT_SHARE = 10
+# Any bytes can be learnt, so a run on one of these would look healthy and learn nothing of the text.
+_NOT_PLAIN_TEXT = {
+    (b"\xff\xfe", b"\xfe\xff"): "UTF-16 or UTF-32 text: save it as UTF-8",
+    (b"\x1f\x8b",): "compressed with gzip: unpack it",
+    (b"BZh91AY",): "compressed with bzip2: unpack it",
+    (b"\xfd7zXZ",): "compressed with xz: unpack it",
+    (b"\x28\xb5\x2f\xfd",): "compressed with zstd: unpack it",
+    (b"PK\x03\x04",): "a zip archive or an office document: unpack it, or save it as plain text",
+    (b"PAR1\x15",): "a Parquet table: write its text to a plain file",
+    (b"%PDF-",): "a PDF: save it as plain text",
+}
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,8 @@ class Text:
 def read_text(path: str | os.PathLike[str] | None = None, *, length: int) -> Text:
     """Read a file as bytes, and hold out its last tenth. By default, read the English that ships with Python.
 
-    A UTF-8 byte order mark is dropped, and line ends become "\\n". Refuses UTF-16, a file over 1 GiB, and
-    one too short to hold out a row of `length` tokens.
+    A UTF-8 byte order mark is dropped, and line ends become "\\n". Refuses UTF-16, compressed files, PDF,
+    Parquet, a file over 1 GiB, and one too short to hold out a row of `length` tokens.
     """
     if length < 1:
         raise ValueError(f"A row's length must be at least 1, not {length}.")
@@ -62,8 +73,9 @@ def _read(path: str | os.PathLike[str]) -> bytes:
     # Bytes that are not UTF-8 pass through unchanged: the model learns bytes.
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         data = file.read(MAX_BYTES).encode(errors="surrogateescape")
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise ValueError(f"{path} is UTF-16 or UTF-32 text: save it as UTF-8.")
+    for starts, problem in _NOT_PLAIN_TEXT.items():
+        if data.startswith(starts):
+            raise ValueError(f"{path} is {problem}.")
     return data
 
 

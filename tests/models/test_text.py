@@ -1,3 +1,6 @@
+import gzip
+import shutil
+
 import pytest
 import torch
 
@@ -57,6 +60,19 @@ def test_the_shortest_file_serves(tmp_path):
 def test_bad_files_are_named(tmp_path, data, cause):
     with pytest.raises(ValueError, match=f"data.txt .*{cause}"):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar", "bztar", "xztar"])
+def test_an_archive_is_not_learnt_as_text(tmp_path, kind):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/book.txt").write_text(LINES, "utf-8")
+    with pytest.raises(ValueError, match=r"packed\..* is .*: unpack it"):
+        read_text(shutil.make_archive(tmp_path / "packed", kind, tmp_path / "corpus"), length=1)
+
+
+def test_a_compressed_file_is_known_by_its_content(tmp_path):
+    with pytest.raises(ValueError, match=r"data\.txt is compressed with gzip"):
+        read(tmp_path, gzip.compress(LINES.encode()))
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
