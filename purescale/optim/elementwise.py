@@ -106,7 +106,9 @@ class Elementwise(Rule):
         clip = step.clip
         if clip.scale is not None and rates.on_host(clip.scale) and clip.scale == 1:
             clip = clip._replace(scale=None)
-        columns = [leaves_of(params), [g.contiguous() for g in leaves_of(grads)], *map(leaves_of, slots)]
+        # The kernels read raw memory, and autograd may have left a sign to be applied later.
+        plain = [grad.contiguous().resolve_neg() for grad in leaves_of(grads)]
+        columns = [leaves_of(params), plain, *map(leaves_of, slots)]
         for alike in _by_kind(columns):
             here = tick.to(alike[0][0].device)
             step.writes.append(partial(self._run_, alike, here, clip, step.may_spoil_grads))
@@ -137,7 +139,8 @@ class Elementwise(Rule):
             if scale is not None and may_spoil_grads:
                 private.mul_(grads, scale)
             elif scale is not None:
-                grads = private.mul(grads, scale)
+                # A scalar's product takes the scale's wider type, which the kernel would refuse or misread.
+                grads = [grad.to(like.dtype) for grad in private.mul(grads, scale)]
             if limit is not None:
                 grads = private.clamp_min(grads, -limit)
                 private.clamp_max_(grads, limit)

@@ -310,3 +310,26 @@ def test_real_gradients_are_clipped_inside_one_fused_call(zero, monkeypatch):
 
     simulate(run, 2)
     assert [float(call["grad_scale"]) for call in calls] == pytest.approx([65**0.5] * 2)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_clipping_serves_a_scalar_that_is_narrower_than_the_norm(dtype, donate):
+    params = {"temperature": torch.ones((), dtype=dtype), "weight": torch.ones(3, dtype=torch.float64)}
+    grads = {name: torch.full_like(param, 2) for name, param in params.items()}
+    expected = copy(params)
+    for name, param in expected.items():
+        param.grad = grads[name].clone()
+    clip_grad_norm_(expected.values(), 1.0)
+    torch.optim.AdamW(expected.values(), 0.5, eps=0.5, fused=True).step()
+    opt = chain(clip_by_global_norm(1.0), adamw(0.5, eps=0.5))
+    torch.testing.assert_close(ps.step(opt, params, opt.init(params), grads, donate=donate)[0], expected)
+
+
+def test_a_lazily_negated_gradient_is_read_with_its_sign():
+    phase = torch.ones((), requires_grad=True)
+    loss = (torch.complex(torch.ones(()), phase).conj() * (2 + 3j)).real
+    (gradient,) = torch.autograd.grad(loss, phase)
+    assert gradient.is_neg()
+    opt, params = sgd(0.1), [phase.detach()]
+    torch.testing.assert_close(ps.step(opt, params, opt.init(params), [gradient])[0], [1 - 0.1 * gradient])
