@@ -93,7 +93,7 @@ def _weights(manifest: Manifest, parts: Sequence[str] | None, dtype: torch.dtype
             if name in weights:
                 raise ValueError(f"{weights[name].source!r} and {source!r} would both be named {name!r}")
             if isinstance(stored, Stored):
-                rounded = stored.dtype.is_floating_point and part != "buffers"
+                rounded = stored.dtype.is_floating_point and not is_within(source, "buffers")
                 weights[name] = _Weight(name, source, stored, dtype if dtype and rounded else stored.dtype)
     return list(weights.values())
 

@@ -94,6 +94,14 @@ def test_the_command_chooses_parts_rounds_and_copies_a_config(tmp_path, capsys):
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"name": "café"}
 
 
+@pytest.mark.parametrize(("part", "name"), [("", "buffers.norm.mean"), ("buffers.norm", "mean")])
+def test_buffers_keep_their_type_whichever_part_holds_them(tmp_path, part, name):
+    mean = torch.tensor(1.001)
+    ps.save(tmp_path, {"buffers": {"norm": {"mean": mean}}}, None, step=1)
+    (file,) = ps.checkpoint.export(tmp_path, tmp_path / "out", parts=[part], dtype=torch.bfloat16)
+    assert_same(load_file(file), {name: mean})
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
