@@ -26,6 +26,14 @@ _LAYOUTS = (
     Layout({"replica": 2, "data": 2}, zero=3, offload=True),
 )
 _ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4}
+_LOSS_HINT = (
+    "A plain loss must be a mean over rows. For any other count, return ps.Mean(total, count), both being "
+    "sums over rows. Add a penalty outside it: ps.Mean(total, count) + penalty."
+)
+_OPTIMIZER_HINT = (
+    "An optimizer sees flat slices. For the whole model's norm, call ps.global_norm(grads, backend). "
+    "Give maths on each whole tensor to ps.optim.per_tensor."
+)
 
 
 class _Step(NamedTuple):
@@ -150,17 +158,15 @@ def _uneven_share(batch: PyTree, backend: Backend) -> PyTree:
 def _fault(
     actual: _Step, expected: _Step, start: Mapping[str, Tensor], tolerance: float, steps: int
 ) -> str | None:
-    sums = "A plain loss must be a mean over rows. For any other count, return ps.Mean(total, count)."
-    whole = "An optimizer sees flat slices. Give whole-tensor maths to ps.optim.per_tensor."
     if found := _difference(actual.grads, expected.grads, tolerance * _largest(expected.grads.values())):
-        return f"The gradient of {found} {sums}"
+        return f"The gradient of {found} {_LOSS_HINT}"
     allowed = max(tolerance, 1e-6) * _largest([expected.loss])
     if found := _difference({"loss": actual.loss}, {"loss": expected.loss}, allowed):
-        return f"The value of {found} {sums}"
+        return f"The value of {found} {_LOSS_HINT}"
     # Beside the weights themselves, any fault would be small at a low rate.
     moves = (x - start[path].detach() for path, x in expected.weights.items() if _is_inexact(x))
     if found := _difference(actual.weights, expected.weights, tolerance * _largest(moves), roundings=steps):
-        return f"The updated weight {found} {whole}"
+        return f"The updated weight {found} {_OPTIMIZER_HINT}"
     return None
 
 

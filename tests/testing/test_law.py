@@ -44,14 +44,14 @@ def test_a_right_loss_and_optimizer_pass(dtype):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_a_mean_of_means_is_found(dtype):
     apply, params, batch = model_and_batch(dtype)
-    with pytest.raises(AssertionError, match=r"gradient of '0\.weight' differs.*ps\.Mean"):
+    with pytest.raises(AssertionError, match=r"gradient of '0\.weight' differs.*ps\.Mean.*\+ penalty"):
         check_layouts(token_loss(apply, "mean"), params, batch)
 
 
 @pytest.mark.parametrize(("dtype", "lr"), [(torch.float64, 0.1), (torch.float32, 1e-4)])
 def test_whole_tensor_maths_on_slices_is_found_at_any_rate(dtype, lr):
     apply, params, batch = model_and_batch(dtype)
-    with pytest.raises(AssertionError, match=r"updated weight '.*' differs.*per_tensor"):
+    with pytest.raises(AssertionError, match=r"updated weight '.*' differs.*global_norm.*per_tensor"):
         check_layouts(token_loss(apply), params, batch, opt=normalised_sgd(lr))
 
 
