@@ -81,7 +81,7 @@ def docs() -> None:
     plots = {benchmark.name: benchmark.plot for benchmark in _find(None)}
     (DOCS / "images").mkdir(exist_ok=True)
     for record in records.values():
-        if plot := plots[record.benchmark]:
+        if plot := plots.get(record.benchmark):  # an optional peer may be absent
             plot(record.table, DOCS / "images" / f"{record.name}.png")
     for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
         fill_places(page, records)
