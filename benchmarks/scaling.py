@@ -15,7 +15,7 @@ from purescale.comm import Backend
 FEW, MANY = 200, 2000
 LEVELS = (0, 2, 3)
 WIDTH = 8
-SETUPS = 5
+SETUPS = 31
 
 
 def scaling(options: Options) -> Table:
