@@ -7,6 +7,7 @@ import random
 import signal
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -165,11 +166,14 @@ def test_nothing_grows_in_2000_steps(mode):
                 next(steps)
             return usage()
 
-        before, later = after(200), after(2000)
-        return {name: later[name] - before[name] for name in before}
+        readings = [after(200), *(after(500) for _ in range(4))]
+        return {name: [b[name] - a[name] for a, b in pairwise(readings)] for name in readings[0]}
 
     for growth in ps.launch(run, ranks=2, device="cpu", shared_memory=shared_memory):
         print(growth)
-        assert growth["files"] == growth["threads"] == 0
-        assert growth["blocks"] < 1000  # One Python object a step would be twice that.
-        assert growth["bytes"] < 2**20
+        assert sum(growth["files"]) == sum(growth["threads"]) == 0
+        assert sum(growth["blocks"]) < 1000  # One Python object a step would be twice that.
+        # An allocator may take another arena of 1 MiB once. A leak shows in every quarter.
+        *others, largest = sorted(growth["bytes"])
+        assert sum(others) < 2**19
+        assert largest < 2**21
