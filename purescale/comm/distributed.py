@@ -17,7 +17,7 @@ from purescale.comm.engine import Engine
 from purescale.comm.gloo import GlooGroup
 from purescale.comm.group import Call, Group, Wait
 from purescale.comm.nccl import NcclGroup
-from purescale.comm.private import count_groups
+from purescale.comm.private import count_groups, naming_by_group_count
 from purescale.comm.shared_memory.meeting import over_shared_memory
 
 _LONGEST_TIMEOUT = 1e6
@@ -98,12 +98,17 @@ class World:
         return GlooGroup(ranks, ranks.index(self._rank), self._new(ranks, "gloo"), seconds)
 
     def _new(self, ranks: tuple[int, ...], backend: str) -> Any:
-        is_subgroup = len(ranks) < dist.get_world_size()
         with _no_bound_device():
-            if is_subgroup:
-                self._match_group_counts(ranks)
-            patience = self._options.patience
-            return dist.new_group(list(ranks), patience, backend, use_local_synchronization=is_subgroup)
+            if len(ranks) == dist.get_world_size():
+                return dist.new_group(list(ranks), self._options.patience, backend)
+            self._match_group_counts(ranks)
+            return self._new_subgroup(ranks, backend)
+
+    def _new_subgroup(self, ranks: tuple[int, ...], backend: str) -> Any:
+        with naming_by_group_count():
+            return dist.new_group(
+                list(ranks), self._options.patience, backend, use_local_synchronization=True
+            )
 
     def _match_group_counts(self, ranks: tuple[int, ...]) -> None:
         """torch names a subgroup by how many groups a rank is in, so ranks must be in equally many."""
@@ -111,7 +116,7 @@ class World:
         counts = [(rank, torch.empty_like(mine)) for rank in ranks]
         self._everyone.exchange([(rank, mine) for rank in ranks], counts, label="group counts").wait()
         for _ in range(int(mine), max(int(count) for _, count in counts)):
-            dist.new_group([self._rank], backend="gloo", use_local_synchronization=True)
+            self._new_subgroup((self._rank,), "gloo")
 
 
 def _identify_gpu(device: torch.device) -> str | None:

@@ -14,6 +14,21 @@ def count_groups() -> int:
 
 
 @contextmanager
+def naming_by_group_count() -> Iterator[None]:
+    """Make torch name one new subgroup by `count_groups`, and leave the names of later groups alone.
+
+    Newer torches hash a counter instead, and advance it. It also names groups of all ranks, so it must stay
+    equal on ranks outside the subgroup. A negative value meets none of torch's own names.
+    """
+    world = distributed_c10d._world
+    before, world.group_count = world.group_count, -count_groups()
+    try:
+        yield
+    finally:
+        world.group_count = before
+
+
+@contextmanager
 def shared_forward_ad_level() -> Iterator[None]:
     """Let several threads be inside `torch.func.jvp` at once.
 

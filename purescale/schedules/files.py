@@ -17,7 +17,7 @@ _FORMAT, _VERSION = "purescale-schedule", 1
 
 _ACTION = re.compile(r"([0-9]{1,9})([FBIWU])([0-9]{1,9})")
 # torch dumps what it derives along with the work itself, and joins a forward to a backward that it overlaps.
-_DERIVED = re.compile(r"[0-9]+((SEND|RECV)_[FB][0-9]+|UNSHARD|RESHARD|REDUCE_GRAD)")
+_DERIVED = re.compile(r"[0-9]+(WAIT_)?((SEND|RECV)_[FB][0-9]+|UNSHARD|RESHARD|REDUCE_GRAD)")
 _OVERLAPPED = re.compile(r"\(([^()]*)\)OVERLAP_F_B")
 
 

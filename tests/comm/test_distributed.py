@@ -114,6 +114,8 @@ def test_subgroups_form_though_ranks_are_in_different_numbers_of_groups_and_boun
         assert dist.group.WORLD.bound_device_id == bound
         made = distributed_c10d._world.pg_names
         assert [group for group in made if group.bound_device_id] == [dist.group.WORLD]  # so none was split
+        dist.group.WORLD.bound_device_id = None
+        dist.barrier(dist.new_group())  # The user's later groups form too.
         return [mesh[axis].all_gather_object(backend.rank) for axis in mesh.axes]
 
     assert ps.launch(run, ranks=4, device="cpu", timeout=60)[0] == [[0, 2], [0, 1]]

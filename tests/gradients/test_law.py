@@ -155,11 +155,12 @@ def test_views_edited_in_place_and_weights_read_from_outside(level):
 def test_a_sparse_embedding_gets_the_dense_gradient(level):
     def run(backend):
         loss_fn = lambda p, x: torch.nn.functional.embedding(x, p["w"], sparse=True).mean()  # noqa: E731
-        part = ps.shard({"w": torch.ones(4, 1)}, backend, **level)
+        # Two columns: torch 2.16 itself reads a sparse gradient of one number as zero.
+        part = ps.shard({"w": torch.ones(4, 2)}, backend, **level)
         grad_fn = ps.value_and_grad(loss_fn, backend, microbatches=2)
         return ps.unshard(grad_fn(part, torch.tensor([0, 1 + backend.rank]))[1], backend)["w"]
 
-    assert simulate(run, 2)[0].flatten().tolist() == [0.5, 0.25, 0.25, 0]
+    assert simulate(run, 2)[0].T.tolist() == [[0.25, 0.125, 0.125, 0]] * 2
 
 
 @each_level

@@ -266,7 +266,7 @@ def test_modules_that_cannot_be_split_are_refused():
     with pytest.raises(ValueError, match="'weight' has no shape yet"):
         ps.functional(nn.LazyLinear(3))
     with pytest.raises(TypeError, match="TorchScript"):
-        ps.functional(torch.jit.script(nn.Linear(2, 2)))
+        ps.functional(torch.jit.ScriptModule())
     with pytest.raises(TypeError, match=r"nn\.Module"):
         ps.functional(torch.sin)
 

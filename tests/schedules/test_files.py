@@ -71,6 +71,7 @@ def test_a_refused_save_leaves_the_file_alone(tmp_path):
         re.sub(r"(\w+)", r' "\1"', CSV),
         ",,,\n\n," + CSV.replace("\n", ",,\n,,\n,"),
         "0UNSHARD,0F0,0SEND_F0,0F1,0RECV_B0,0B0,0B1,0REDUCE_GRAD,0RESHARD\n1F0,1I0,1F1,1W0,1B1",
+        "0F0,0F1,0WAIT_SEND_F0,0B0,0B1,0WAIT_REDUCE_GRAD\n1F0,1I0,1WAIT_SEND_B0,1F1,1W0,1B1",
         "(0F0;0F1)OVERLAP_F_B,0B0,0B1\n1F0,1I0,1F1,1W0,1B1",
         '0F0;"(0F1;0B0)OVERLAP_F_B";0B1\n1F0;1I0;1F1;1W0;1B1',
     ],
