@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from purescale.gradients.graphs import nodes_behind
 from purescale.gradients.placeholders import materialise
@@ -52,7 +52,7 @@ class Graph:
         self._given: list[ReadOnly] = []
         self._anchors: list[Tensor] = []
         self._entered: list[Tensor] = []
-        self._entrances: list[Node] = []
+        self._entrances: list[GradientEdge] = []  # In torch 2.11, a bare node dies with its tensor.
         self._watched: list[int] = []
         self._input_grads: list[Tensor | None] = []
         self._edges: list[GradientEdge] = []
@@ -73,7 +73,7 @@ class Graph:
             for place, tensor in enumerate(wanting):
                 receive = partial(self._input_grads.__setitem__, place)
                 self._entered.append(_Entrance.apply(self._anchors[0], [tensor], receive))  # type: ignore[no-untyped-call]
-            self._entrances = [get_gradient_edge(tensor).node for tensor in self._entered]
+            self._entrances = list(map(get_gradient_edge, self._entered))
             entered = iter(self._entered)
             tensors = [
                 next(entered) if wants else x for x, wants in zip(tensors, wants_gradient, strict=True)
@@ -153,12 +153,13 @@ class Graph:
                 self._leaves.add(path, add)
 
     def _check_hooks(self, watched: list[GradientEdge]) -> None:
+        entrances = [edge.node for edge in self._entrances]
         if watched:
             require_unused(watched, self._edges)
-            self._watched += [self._entrances.index(e.node) for e in watched if e.node in self._entrances]
+            self._watched += [entrances.index(edge.node) for edge in watched if edge.node in entrances]
         if self._leaves.may_meet_hooks:
             require_unhooked(self._leaves.weights, nodes_behind(edge.node for edge in self._edges))
-            if any(map(has_hooks, self._entrances)):
+            if any(map(has_hooks, entrances)):
                 raise ValueError(
                     "the stage put a hook on an input's grad_fn, whose operation is in an earlier stage. "
                     "Register it there"

@@ -62,6 +62,7 @@ def train_in_torch(backend, paths):
     return errors
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its runtime sends to its own rank, which gloo cannot")
 def test_torch_trains_on_our_files(tmp_path):
     requests = [(kind, None) for kind in KINDS if kind != "ampnet"] + [("auto", 2)]
     paths = [tmp_path / f"{kind}-{stages}.csv" for kind, stages in requests]

@@ -147,7 +147,7 @@ class Player(TorchFunctionMode):
                 with self:
                     return func.__wrapped__(*args, **kwargs)
             name = self._latest = self._script.paths[number]
-        elif func in READS_NO_VALUE:
+        elif func in READS_NO_VALUE or _is_checkpoint_probe(func, args):
             return func(*args, **kwargs)
         else:
             name = name_of(func)
@@ -298,6 +298,11 @@ def _numbers_in(leaves: list[Any]) -> str:
 
 def _cannot_replay(name: str, reason: str) -> ValueError:
     return ValueError(f"a later stage cannot replay {name!r}, as {reason}. Cut before it, or use ps.Stage")
+
+
+def _is_checkpoint_probe(func: Any, args: Any) -> bool:
+    """torch 2.11's checkpoint learns whether gradients are on from the `grad_fn` of an empty tensor."""
+    return func == Tensor.grad_fn.__get__ and not args[0].numel()  # type: ignore[union-attr]
 
 
 def _other_path(what: str) -> ValueError:
