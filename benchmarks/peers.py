@@ -31,7 +31,7 @@ def plain(workload: Workload, backend: Backend, *, recompute: bool = False) -> S
     return _loop(workload, backend, model, optimizer, recomputing if recompute else model)
 
 
-def floor(workload: Workload, backend: Backend) -> Step:
+def floor(workload: Workload, backend: Backend, microbatches: int = 1) -> Step:
     """Local forward and backward, and the update of one rank's share. It never communicates."""
     model = workload.build().to(backend.device)
     parameters = list(model.parameters())
@@ -44,10 +44,13 @@ def floor(workload: Workload, backend: Backend) -> Step:
     optimizer = _optimizer(workload, shares)
 
     def step(number: int) -> Tensor:
-        batch = _rows(workload, backend, number)
-        loss = mean_loss(model(batch["input"]), batch)
-        for part, grad in zip(shares, torch.autograd.grad(loss, parameters), strict=True):
-            part.grad = share(grad)
+        chunks = {key: x.chunk(microbatches) for key, x in _rows(workload, backend, number).items()}
+        for index in range(microbatches):
+            batch = {key: parts[index] for key, parts in chunks.items()}
+            loss = mean_loss(model(batch["input"]), batch)
+            loss.backward()  # type: ignore[no-untyped-call]
+        for part, parameter in zip(shares, parameters, strict=True):
+            part.grad, parameter.grad = share(parameter.grad), None
         _update(workload, shares, optimizer)
         optimizer.zero_grad()
         return loss.detach()

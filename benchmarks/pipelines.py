@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -140,7 +141,10 @@ def race(
 def pipelines(options: Options) -> Table:
     """Three schedules beside torch's pipelining, and our own balancing and search."""
     workload = workloads.language(options.width or 512, rows=32, data=options.data)
-    contenders: dict[str, Callable[[Backend], Step]] = {}
+    half = replace(workload, rows=workload.rows // 2)
+    contenders: dict[str, Callable[[Backend], Step]] = {
+        "floor": partial(peers.floor, half, microbatches=MICROBATCHES // 2)
+    }
     for kind in TORCH_KINDS:
         schedule = ps.schedule_microbatches(kind, devices=2, microbatches=MICROBATCHES)
         contenders[f"torch {kind}"] = partial(torch_kind, workload, kind, schedule, CUTS[schedule.stages])
@@ -149,9 +153,10 @@ def pipelines(options: Options) -> Table:
     caption = (
         f"The reference model at width {options.width or 512} under AdamW: 32 x 32 tokens in {MICROBATCHES} "
         "microbatches, on 2 devices. Both libraries get the same cuts; `auto` measures its own. "
-        "Ratios are to torch's 1F1B."
+        "The floor is plain torch on half of the microbatches and half of the update, with no transfer or "
+        "bubble. Ratios are to torch's 1F1B."
     )
-    return Table(caption, race(workload, contenders, options, 2, steps=10, warmup=1))
+    return Table(caption, race(workload, contenders, options, 2, steps=10, warmup=1, other_loss=["floor"]))
 
 
 def pipe(options: Options) -> Table:
