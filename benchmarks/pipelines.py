@@ -156,7 +156,7 @@ def pipelines(options: Options) -> Table:
         "The floor is plain torch on half of the microbatches and half of the update, with no transfer or "
         "bubble. Ratios are to torch's 1F1B."
     )
-    return Table(caption, race(workload, contenders, options, 2, steps=10, warmup=1, other_loss=["floor"]))
+    return Table(caption, race(workload, contenders, options, 2, steps=30, warmup=1, other_loss=["floor"]))
 
 
 def pipe(options: Options) -> Table:
