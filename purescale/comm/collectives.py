@@ -1,9 +1,10 @@
 """Collectives that return new values, each paired with its adjoint. They work along the first dimension."""
 
+import json
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,11 +45,22 @@ def all_to_all(group: Group, x: Tensor, out_rows: Sequence[int], in_rows: Sequen
     return _differentiable(x, there, partial(_all_to_all, group, in_rows, out_rows))
 
 
+def all_gather_json(group: Group, value: Any) -> list[Any]:
+    """Every rank's `value`, as JSON gives it back: tuples are lists. Reading it can run no peer's code."""
+    return [json.loads(text) for text in all_gather_bytes(group, json.dumps(value).encode())]
+
+
 def all_gather_object(group: Group, obj: T) -> list[T]:
     """Every rank's `obj`, pickled and sent through host memory."""
     if group.size == 1:
         return [obj]
-    payload = pickle.dumps(obj)
+    return [pickle.loads(payload) for payload in all_gather_bytes(group, pickle.dumps(obj))]
+
+
+def all_gather_bytes(group: Group, payload: bytes) -> list[bytes]:
+    """Every rank's `payload`, of any length, sent through host memory."""
+    if group.size == 1:
+        return [payload]
     with untransformed():
         lengths = torch.full((group.size,), len(payload), device="cpu")
         group.all_gather(lengths, label="object sizes").wait()
@@ -56,7 +68,7 @@ def all_gather_object(group: Group, obj: T) -> list[T]:
         rows = table.numpy()
         rows[group.rank, : len(payload)] = memoryview(payload)
         group.all_gather(table, label="objects").wait()
-    return [pickle.loads(row) for row in rows]  # A pickle marks its own end.
+        return [row[:length].tobytes() for row, length in zip(rows, lengths.tolist(), strict=True)]
 
 
 def _differentiable(x: Tensor, start: Start, start_adjoint: Start) -> Handle[Tensor]:
