@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, TypeVar, overload
 import torch
 from torch import Tensor
 
-from purescale.comm import collectives, mesh
+from purescale.comm import collectives, mesh, pickling
 from purescale.comm.engine import Engine, Event
 from purescale.comm.group import Alone, Group, Handle, Transfers
 from purescale.trees.private import is_transformed, untransformed
@@ -37,6 +37,7 @@ class Backend:
         self.rank = group.rank
         self.size = group.size
         self.device = engine.device
+        self.checks = engine.checks
         self.axes: Mapping[str, int] = MappingProxyType(dict(axes or {}))
 
     def __repr__(self) -> str:
@@ -62,7 +63,7 @@ class Backend:
         if unknown := [axis for axis in sizes if axis not in AXES]:
             raise ValueError(f"There is no mesh axis {unknown[0]!r}: choose from {', '.join(AXES)}.")
         mesh.check_sizes(sizes, self.size)
-        asked = self.all_gather_object(list(sizes.items()))
+        asked = collectives.all_gather_json(self.group, list(sizes.items()))
         for rank, theirs in enumerate(asked):
             if theirs != asked[0]:
                 raise ValueError(
@@ -217,8 +218,15 @@ class Backend:
             self.group.all_reduce(torch.zeros(1, device="cpu"), label="barrier").wait()
 
     def all_gather_object(self, obj: T) -> list[T]:
-        """Every rank's `obj`, in rank order. It is pickled and sent between hosts, with no GPU sync."""
-        return collectives.all_gather_object(self.group, obj)
+        """Every rank's `obj`, in rank order. It is pickled and sent between hosts.
+
+        Only GPU tensors in it cost a GPU sync. They land on this rank's device.
+        """
+        if self.size == 1:
+            return [obj]
+        with untransformed():
+            payloads = collectives.all_gather_bytes(self.group, pickling.dumps(obj))
+            return [pickling.loads(payload, self.device) for payload in payloads]
 
     def _share(self, length: int, dim: int) -> int:
         if length % self.size:
@@ -252,4 +260,4 @@ def _dim_back(x: Tensor, dim: int) -> Tensor:
 
 
 def _result(handle: Handle[T], wait: bool, then: Callable[[T], Any] = lambda out: out) -> Any:
-    return then(handle.wait()) if wait else Handle(lambda: then(handle.wait()))
+    return then(handle.wait()) if wait else handle.then(then)

@@ -1,10 +1,9 @@
 """Collectives that return new values, each paired with its adjoint. They work along the first dimension."""
 
 import json
-import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from purescale.comm.differentiable import linear_map
 from purescale.comm.group import Group, Handle
 from purescale.trees.private import untransformed
 
-T = TypeVar("T")
 # The result's buffer, and the call that is filling it.
 Started = tuple[Tensor, Handle[None]]
 Start = Callable[[Tensor], Started]
@@ -50,13 +48,6 @@ def all_gather_json(group: Group, value: Any) -> list[Any]:
     return [json.loads(text) for text in all_gather_bytes(group, json.dumps(value).encode())]
 
 
-def all_gather_object(group: Group, obj: T) -> list[T]:
-    """Every rank's `obj`, pickled and sent through host memory."""
-    if group.size == 1:
-        return [obj]
-    return [pickle.loads(payload) for payload in all_gather_bytes(group, pickle.dumps(obj))]
-
-
 def all_gather_bytes(group: Group, payload: bytes) -> list[bytes]:
     """Every rank's `payload`, of any length, sent through host memory."""
     if group.size == 1:
@@ -83,12 +74,7 @@ def _differentiable(x: Tensor, start: Start, start_adjoint: Start) -> Handle[Ten
         return out
 
     out = linear_map(x, forward, partial(_finished, start_adjoint))
-
-    def finish() -> Tensor:
-        in_flight[0].wait()
-        return out
-
-    return Handle(finish)
+    return in_flight[0].then(lambda _: out)
 
 
 def _finished(start: Start, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from purescale.comm.backend import Backend
 from purescale.comm.checking import CallCheck
-from purescale.comm.collectives import all_gather_object
+from purescale.comm.collectives import all_gather_json
 from purescale.comm.engine import Engine
 from purescale.comm.gloo import GlooGroup
 from purescale.comm.group import Call, Group, Wait
@@ -42,12 +42,6 @@ class Options:
         return timedelta(seconds=max(self.timeout, _SETUP_SECONDS))
 
 
-def make_current(device: torch.device) -> None:
-    """NCCL's batches of sends and receives run on the current GPU."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-
-
 def init_default_group(
     store: dist.Store, rank: int, size: int, device: torch.device, options: Options
 ) -> None:
@@ -70,7 +64,7 @@ class World:
         everyone = tuple(range(dist.get_world_size()))
         self._everyone = self._gloo(everyone)
         # A device's number says nothing of which GPU it is: each rank may see other GPUs.
-        gpus = all_gather_object(self._everyone, _identify_gpu(device))
+        gpus = all_gather_json(self._everyone, _identify_gpu(device))
         self.has_own_gpus = None not in gpus and len(set(gpus)) == len(gpus)
         self.check = (
             CallCheck(self._gloo(everyone).with_timeout(options.timeout)) if options.check_calls else None
@@ -81,9 +75,10 @@ class World:
         self.backend = Backend(engine, engine.group(everyone))
 
     def finish(self) -> None:
-        """Complete the calls that nobody waited for: peers may depend on them."""
+        """Complete the calls that nobody waited for, since peers may depend on them, and the checks."""
         while self.unwaited:
             self.unwaited.popitem()[0]()
+        self.backend.checks.require()
 
     def _group(self, ranks: tuple[int, ...]) -> Group:
         gloo, timeout = self._gloo(ranks), self._options.timeout

@@ -1,10 +1,11 @@
-"""What a rank's backends share: its device, and its groups."""
+"""What a rank's backends share: its device, its groups and its deferred checks."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from purescale.comm.deferred import DeferredChecks
 from purescale.comm.group import Alone, Group
 
 
@@ -29,6 +30,7 @@ class Engine:
     ) -> None:
         self.device = device
         self.record = record
+        self.checks = DeferredChecks()
         self._make_group = make_group
         self._groups: dict[tuple[int, ...], Group] = {}
 

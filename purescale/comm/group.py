@@ -12,6 +12,7 @@ from torch import Tensor
 from purescale.trees.private import untransformed
 
 T = TypeVar("T")
+U = TypeVar("U")
 Transfers = Sequence[tuple[int, Tensor]]
 Wait = Callable[[], None]
 
@@ -26,16 +27,28 @@ class CollectiveError(RuntimeError):
 class Handle(Generic[T]):
     """A call in flight. `wait()` returns its result, and may be called again."""
 
-    def __init__(self, finish: Callable[[], T]) -> None:
+    def __init__(self, finish: Callable[[], T], device: torch.device | None = None) -> None:
         self._finish: Callable[[], T] | None = finish
         self._result: T | None = None
+        self._gpu = device if device is not None and device.type == "cuda" else None
+        self._finished: torch.Event | None = None
 
     def wait(self) -> T:
-        """Return the result once it may be used. On a GPU this orders streams and does not block the host."""
+        """Return the result once it may be used.
+
+        On a GPU the current stream waits, and the host does not. Call it on each stream that uses the result.
+        """
         if self._finish is not None:
             self._result = self._finish()
             self._finish = None  # It holds the call's tensors, which callers want to reuse.
+            if self._gpu is not None:
+                self._finished = torch.accelerator.current_stream(self._gpu).record_event()
+        elif self._finished is not None:
+            torch.accelerator.current_stream(self._gpu).wait_event(self._finished)
         return cast(T, self._result)
+
+    def then(self, fn: Callable[[T], U]) -> "Handle[U]":
+        return Handle(lambda: fn(self.wait()), self._gpu)
 
 
 def as_bytes(x: Tensor) -> Tensor:
@@ -216,7 +229,7 @@ class Group(ABC):
             with untransformed(), writing_to(call.output):
                 wait()
 
-        return Handle(finish)
+        return Handle(finish, call.output.device)
 
     def _chunks(self, flat: Tensor) -> Sequence[Tensor]:
         if flat.numel() % self.size:

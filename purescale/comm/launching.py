@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from purescale.comm.backend import Backend
-from purescale.comm.distributed import Options, World, init_default_group, make_current
+from purescale.comm.devices import Asked, choose_device, make_current, too_few_gpus, wants_own_gpus
+from purescale.comm.distributed import Options, World, init_default_group
 from purescale.comm.group import CollectiveError
 from purescale.comm.processes import run_processes
 from purescale.comm.randomness import draw_seeds
@@ -36,6 +37,7 @@ def launch(
 
     Closures work, and a script needs no main guard. Each rank has its own random generators, seeded from the
     caller's torch generator. The ranks end when the caller does, and a SIGTERM is passed on to them.
+    GPU tensors in `fn` and `args` land on each rank's own device, and those in the results on the CPU.
 
     Args:
         fn: What each rank runs. On real processes it, its arguments and its result must pickle.
@@ -44,7 +46,7 @@ def launch(
             deterministically, and reports at once any call that could hang or give garbage on GPUs.
         timeout: Seconds that a rank waits for its peers in one call.
         device: "cpu"; "cuda", for a GPU a rank over NCCL; or one GPU such as "cuda:0", which the ranks share.
-            By default real processes take "cuda" if there is a GPU, and simulated ranks take "cpu".
+            By default real processes take the GPUs in turn if there are any, and simulated ranks take "cpu".
         shared_memory: Whether CPU tensors may go through shared memory, and not TCP.
         check_calls: Compare each call with the peers' before making it, and name the first that differs.
             For debugging, since nothing overlaps then.
@@ -52,7 +54,7 @@ def launch(
     Raises:
         CollectiveError: A rank raised or died. The text names the first that did, with its traceback, and
             `__cause__` is its exception if that pickles.
-        ValueError: There are more ranks than GPUs, or an option is not valid.
+        ValueError: There are more ranks than GPUs for "cuda", or an option is not valid.
     """
     if not callable(fn):
         raise TypeError(f"launch takes a function of the backend, not {type(fn).__name__}.")
@@ -62,9 +64,12 @@ def launch(
         raise ValueError(f"engine must be 'auto' or 'simulated', not {engine!r}.")
     options = Options(timeout, shared_memory, check_calls)
     if engine == "simulated":
-        (shared,) = _devices("cpu" if device is None else device, 1)
+        shared = choose_device("cpu" if device is None else device, 0)
         return simulate(lambda backend: fn(backend, *args), draw_seeds(ranks), shared)
-    return run_processes(fn, args, draw_seeds(ranks), _devices(device, ranks), options)
+    if wants_own_gpus(device) and ranks > torch.cuda.device_count():
+        raise too_few_gpus(ranks)
+    devices = [choose_device(device, rank) for rank in range(ranks)]
+    return run_processes(fn, args, draw_seeds(ranks), devices, options)
 
 
 def connect(
@@ -81,7 +86,7 @@ def connect(
     group uses NCCL, else the CPU.
 
     Raises:
-        ValueError: No launcher started this process, or its node has more ranks than GPUs.
+        ValueError: No launcher started this process, or `device` is "cuda" and some ranks would share a GPU.
     """
     options = Options(timeout, shared_memory, check_calls)
     if dist.is_initialized():
@@ -93,22 +98,25 @@ def connect(
             "Start the script with torchrun, or use launch(fn, ranks=N)."
         )
     local_rank = int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
-    mine = _devices(device, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))[local_rank]
+    mine = choose_device(device, local_rank)
     make_current(mine)
     store, rank, size = next(dist.rendezvous("env://", timeout=options.patience))
     store = dist.PrefixStore(_agree_on_attempt(store, rank, size, options.patience), store)
     init_default_group(store, rank, size, mine, options)
     atexit.register(_disconnect)
-    return World(mine, options).backend
+    world = World(mine, options)
+    if wants_own_gpus(device) and not world.has_own_gpus:
+        raise too_few_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+    return world.backend
 
 
-def _join_existing_group(device: torch.device | str | None, options: Options) -> Backend:
+def _join_existing_group(device: Asked, options: Options) -> Backend:
     default: Any = dist.group.WORLD
     if device is None:
         device = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
-    if is_any_gpu := str(device) == "cuda":
+    if (is_any_gpu := wants_own_gpus(device)) and torch.cuda.device_count():
         device = default.bound_device_id or torch.device("cuda", torch.cuda.current_device())
-    (mine,) = _devices(device, 1)
+    mine = choose_device(device, 0)
     make_current(mine)
     world = World(mine, options)
     if is_any_gpu and not world.has_own_gpus:
@@ -146,21 +154,3 @@ def _disconnect() -> None:
     # After an uncaught exception, this would wait for NCCL calls that no peer will join.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
-
-
-def _devices(device: torch.device | str | None, ranks: int) -> list[torch.device]:
-    """The device of each rank on this host."""
-    gpus = torch.cuda.device_count()
-    name = ("cuda" if gpus else "cpu") if device is None else str(device)
-    if name == "cpu":
-        return [torch.device("cpu")] * ranks
-    if name == "cuda":
-        if ranks > gpus:
-            raise ValueError(
-                f"{ranks} ranks need {ranks} GPUs, and this host has {gpus}. Use fewer ranks, device='cpu', "
-                "or device='cuda:0' to share one GPU."
-            )
-        return [torch.device("cuda", index) for index in range(ranks)]
-    if name not in [f"cuda:{index}" for index in range(gpus)]:
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N' with N below {gpus}, not {device!r}.")
-    return [torch.device(name)] * ranks

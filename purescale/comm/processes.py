@@ -17,10 +17,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from purescale.comm.devices import cores_for_each
 from purescale.comm.distributed import Options
 from purescale.comm.failure import launch_error
 from purescale.comm.group import CollectiveError
-from purescale.comm.supervisor import LOOPBACK, Job, Report, dumps, loads
+from purescale.comm.pickling import dumps, loads
+from purescale.comm.supervisor import LOOPBACK, Job, Report
 
 # After a failure, how long the other ranks have to show a deeper cause, or to clean up.
 _GRACE_SECONDS = 2.0
@@ -78,12 +80,11 @@ def run_processes(
                 control.close()
                 supervisor.wait()
                 del store  # or a traceback would keep its port open
-    return [loads(reports.pop(rank).value) for rank in range(len(devices))]
+    return [loads(reports.pop(rank).value, "cpu") for rank in range(len(devices))]
 
 
 def _environment(ranks: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = str(max(1, min(torch.get_num_threads(), cores // ranks)))
+    threads = str(min(torch.get_num_threads(), cores_for_each(ranks)))
     interface = "lo" if sys.platform == "linux" else "lo0"
     return os.environ | {
         "OMP_NUM_THREADS": threads,
@@ -165,7 +166,7 @@ def _collect(control: Connection, lines: list[Connection], timeout: float) -> di
         first = min(failures, key=lambda report: report.echo)
         cause = None
         with suppress(Exception):
-            cause = loads(first.value)
+            cause = loads(first.value, "cpu")
         raise launch_error(first.failure, cause)
     return reports
 

@@ -8,8 +8,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import starmap
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import optree
 import torch
 from torch import Tensor
 
@@ -34,7 +35,9 @@ def simulate(fn: Callable[[Backend], T], seeds: Sequence[int], device: torch.dev
         record: list[Event] = []
         engine = Engine(device, partial(_SimulatedGroup, network, rank, record), record)
         try:
-            results[rank] = fn(Backend(engine, engine.group(tuple(range(len(seeds))))))
+            result = fn(Backend(engine, engine.group(tuple(range(len(seeds))))))
+            engine.checks.require()
+            results[rank] = result if device.type == "cpu" else _on_host(result)
             network.ended[rank] = "has returned"
         except BaseException as error:
             network.ended[rank] = f"has raised {type(error).__name__}"
@@ -48,6 +51,12 @@ def simulate(fn: Callable[[Backend], T], seeds: Sequence[int], device: torch.dev
         network.fail("A call was started that its peers never joined.")
         raise CollectiveError(network.failure)
     return [results[rank] for rank in range(len(seeds))]
+
+
+def _on_host(result: Any) -> Any:
+    """As from real processes. Tensors that are one stay one."""
+    moved = {id(x): x.cpu() for x in optree.tree_leaves(result) if isinstance(x, Tensor) and x.is_cuda}
+    return optree.tree_map(lambda x: moved.get(id(x), x), result) if moved else result
 
 
 class _Pending:
@@ -74,8 +83,7 @@ class _Pending:
         for x in {id(x): x for _, x in call.recvs if x.numel()}.values():
             poisoned = as_bytes(x).fill_(1 if x.dtype == torch.bool else POISON)
             self.watched.append((poisoned, poisoned.clone()))
-        if call.input.is_cuda:  # The call may have begun on a side stream, and its copies are read on others.
-            torch.cuda.synchronize(call.input.device)
+        self._synchronize()
 
     @property
     def text(self) -> str:
@@ -91,6 +99,12 @@ class _Pending:
         else:
             for _, target, value in self.arrived:
                 target.copy_(value)
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        """A call's copies are made, read and freed on whichever streams its ranks use."""
+        if self.call.input.is_cuda:
+            torch.cuda.synchronize(self.call.input.device)
 
 
 class _Network:

@@ -13,15 +13,16 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
-from purescale.comm.distributed import Options, World, init_default_group, make_current
+from purescale.comm.devices import make_current
+from purescale.comm.distributed import Options, World, init_default_group
 from purescale.comm.failure import PeerLost, describe_failure
 from purescale.comm.group import CollectiveError
+from purescale.comm.pickling import dumps, loads
 from purescale.comm.randomness import seed_generators
 
 LOOPBACK = "127.0.0.1"
@@ -45,17 +46,6 @@ class Report(NamedTuple):
     value: bytes
     failure: str = ""
     echo: int = 0  # 0 for a failure of its own, 1 for a failed call, 2 for the mere loss of a peer
-
-
-def dumps(value: Any) -> bytes:
-    """Unlike plain pickle, torch.save keeps views of one storage as views."""
-    buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=cloudpickle, pickle_protocol=cloudpickle.DEFAULT_PROTOCOL)
-    return buffer.getvalue()
-
-
-def loads(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), weights_only=False)
 
 
 def supervise(descriptor: int, caller: int) -> None:
@@ -128,7 +118,7 @@ def _run(job: Job, rank: int) -> bytes:
     device = job.devices[rank]
     make_current(device)
     torch.set_default_dtype(job.default_dtype)
-    fn, args = loads(job.work)
+    fn, args = loads(job.work, device)
     job.work = b""
     store = dist.TCPStore(LOOPBACK, job.store_port, timeout=job.options.patience)
     init_default_group(store, rank, len(job.devices), device, job.options)

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 import torch
 
 from purescale.comm import randomness
+from purescale.comm.group import CollectiveError
 
 
 class Turns:
@@ -25,7 +26,7 @@ class Turns:
         # Generators are swapped on this thread, where no rank's torch.func transform or mode applies.
         callers = randomness.get_states(self._device)
         states: dict[int, randomness.States] = {}
-        threads = [
+        self._threads = threads = [
             threading.Thread(target=self._live, args=(body, rank), daemon=True) for rank in self._ready
         ]
         try:
@@ -55,6 +56,12 @@ class Turns:
     def wait_until(self, rank: int, ready: Callable[[], bool]) -> None:
         """Let the others run until `ready()`."""
         if not ready():
+            if self._device.type == "cuda" and threading.current_thread() not in self._threads:
+                raise CollectiveError(
+                    f"Simulated rank {rank} waits for its peers on autograd's thread for the GPU, which they "
+                    "need too. torch.inference_mode(False) turns that thread on: inside it, run backward "
+                    "under torch.autograd.set_multithreading_enabled(False)."
+                )
             self._ready[rank] = ready
             self._yielded.put(None)
             self._go[rank].get()

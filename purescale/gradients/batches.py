@@ -8,6 +8,7 @@ import optree
 import torch
 from torch import Tensor
 
+from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree, walk
 
 
@@ -47,7 +48,7 @@ class Microbatches:
             if self._count > 1 and _has_rows(leaf):
                 size, longer = divmod(len(leaf), self._count)
                 leaf = leaf.narrow(0, index * size + min(index, longer), size + (index < longer))
-            return leaf.detach().to(self._device, non_blocking=leaf.is_cpu)
+            return to_device(leaf.detach(), self._device)
 
         return optree.tree_map(part, self.whole)
 

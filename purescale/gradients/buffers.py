@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
+from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree, walk
 
 
@@ -20,7 +21,7 @@ def from_first_rank(buffers: PyTree, backend: Backend) -> PyTree:
         if isinstance(leaves[index], Tensor):
             by_type[leaves[index].dtype].append(index)
     for indices in by_type.values():
-        flat = torch.cat([leaves[index].to(backend.device).reshape(-1) for index in indices])
+        flat = torch.cat([to_device(leaves[index], backend.device).reshape(-1) for index in indices])
         backend.group.broadcast(flat, 0, label="buffers").wait()
         for index, part in zip(
             indices, flat.split([leaves[index].numel() for index in indices]), strict=True

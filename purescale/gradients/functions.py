@@ -19,6 +19,7 @@ from purescale.gradients.tally import Tally
 from purescale.gradients.workspace import Workspace
 from purescale.modules.keys import fold_key, seeded
 from purescale.sharding.axes import lone_backend, require_fit
+from purescale.trees.devices import outside_inference_mode, to_device
 from purescale.trees.outline import PyTree, outline_of
 from purescale.trees.private import is_transformed
 from purescale.trees.sharded import Sharded
@@ -70,15 +71,17 @@ def evaluate(
 def with_weights(fn: Callable[..., Any], backend: Backend | None = None) -> Callable[..., Any]:
     """Make `run(params, *args, **kwargs)`, which calls `fn` on whole weights, without gradients.
 
-    It is for generating and predicting. Weights are gathered as the ZeRO level says. Every rank calls `run`
-    and gets its own result; one that finishes early serves the others until they have all finished.
+    It is for generating and predicting. Weights are gathered as the ZeRO level says, and tensors among the
+    arguments are moved to the device. Every rank calls `run` and gets its own result; one that finishes early
+    serves the others until they have all finished.
     That covers weights only. If `fn` itself communicates, as a mixture of experts does, every rank must make
     the same calls, on no rows once it has finished; otherwise a `CollectiveError` is raised.
     """
     workspaces = _Workspaces(backend, "with_weights")
 
     def run(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        with workspaces.open(params, differentiate=False) as (session, _):
+        with workspaces.open(params, differentiate=False) as (session, space):
+            args, kwargs = _moved(args, space.backend.device), _moved(kwargs, space.backend.device)
             with session.phase(None):
                 result = fn(session.tree(), *args, **kwargs)
                 result = optree.tree_map(materialise, result)
@@ -86,6 +89,15 @@ def with_weights(fn: Callable[..., Any], backend: Backend | None = None) -> Call
         return result
 
     return run
+
+
+def _moved(tree: PyTree, device: torch.device) -> PyTree:
+    """Containers with nothing to move stay the caller's own, since `fn` may write to them."""
+
+    def stays(node: PyTree) -> bool:
+        return not any(isinstance(x, Tensor) and x.device != device for x in optree.tree_leaves(node))
+
+    return optree.tree_map(lambda x: x if stays(x) else to_device(x, device), tree, is_leaf=stays)
 
 
 def _over_batch(
@@ -173,14 +185,14 @@ class _Workspaces:
                 f"{self._name} does not work under torch.func transforms. "
                 "Use torch.func.grad on the loss, with ps.unshard for sharded parameters"
             )
-        with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
+        with outside_inference_mode(), torch.set_grad_enabled(differentiate):
             params, space = self._prepare(params)
             session = Session(params, space, differentiate=differentiate)
             try:
                 yield session, space
             except BaseException as error:
                 if space.link is not None:
-                    space.link.abandon()
+                    space.link.synchronise()
                 if isinstance(error, RuntimeError):
                     session.require_unwritten()  # Autograd trips over such a write, and names no weight.
                 raise

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.accelerator import current_stream
 
 from purescale.comm.group import DONE, Handle
 from purescale.gradients.sequencer import Sequencer, Transfer
@@ -32,7 +34,8 @@ def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
     if space.link is not None:
         return Gathered(buffer, space.link.upload(own, leaf, lambda: group.all_gather(buffer, label=label)))
     own.copy_(leaf.detach())
-    return Gathered(buffer, group.all_gather(buffer, label=label))
+    # With no peer to wait for, other streams must still wait for the copy.
+    return Gathered(buffer, Handle(group.all_gather(buffer, label=label).wait, buffer.device))
 
 
 class _Ahead(NamedTuple):
@@ -46,6 +49,8 @@ class Streamer:
 
     def __init__(self, space: Workspace, leaves: Sequence[Tensor]) -> None:
         self._space, self._leaves = space, leaves
+        device = space.backend.device
+        self._stream: Any = current_stream(device) if device.type == "cuda" else None
         self._resident: dict[int, dict[int, Gathered]] = {}
         self._ahead: _Ahead | None = None
         self._sequencer: Sequencer | None = None
@@ -80,6 +85,11 @@ class Streamer:
 
     def fetch(self, index: int) -> Tensor:
         """The flat buffer of a bucket that an operation is about to read."""
+        if (
+            self._stream is not None
+            and (reader := current_stream(self._space.backend.device)) != self._stream
+        ):
+            return self._fetch_for(reader, index)
         unit = self._space.unit_of[index]
         if unit != self._latest:
             if self._sequencer is None:
@@ -90,6 +100,14 @@ class Streamer:
             self._enter(unit, self._sequencer)
         buffer, handle = self._resident[unit][index]
         handle.wait()
+        return buffer
+
+    def _fetch_for(self, reader: torch.Stream, index: int) -> Tensor:
+        """For a model's own side stream. Gathers and reductions still run from the call's own."""
+        with self._stream:
+            buffer = self.fetch(index)
+        self._resident[self._space.unit_of[index]][index].handle.wait()
+        buffer.record_stream(reader)
         return buffer
 
     def _enter(self, unit: int, sequencer: Sequencer) -> None:

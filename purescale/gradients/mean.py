@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from purescale.trees.devices import to_device
 from purescale.trees.private import register_node
 
 
@@ -36,7 +37,8 @@ class Mean:
         weighted = weighted.to(torch.promote_types(*dtypes))
         # Where nothing was counted, the term may be the NaN of an empty mean.
         if isinstance(self.count, Tensor):
-            return Mean(self.total + weighted.where(self.count != 0, 0), self.count)
+            is_counted = to_device(self.count != 0, weighted.device)
+            return Mean(self.total + weighted.where(is_counted, 0), self.count)
         return Mean(self.total + (weighted if self.count else weighted.nan_to_num()), self.count)
 
     def __sub__(self, term: "Mean | Tensor | float") -> "Mean":

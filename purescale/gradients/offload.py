@@ -1,11 +1,12 @@
 """Copies between host and device, beside the computation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from purescale.comm.group import DONE, Handle
+from purescale.trees.ownership import empty_pinned
 
 
 class HostLink:
@@ -16,8 +17,10 @@ class HostLink:
         self._runtime = torch.get_device_module(device)
         self._up, self._down = self._runtime.Stream(device), self._runtime.Stream(device)
 
-    def host_buffer(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self._device.type != "cpu")
+    def host_buffers(self, forms: Sequence[tuple[list[int], torch.dtype]]) -> list[Tensor]:
+        if self._device.type == "cuda":
+            return empty_pinned(forms)
+        return [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in forms]
 
     def upload(self, target: Tensor, host: Tensor, then: Callable[[], Handle[None]]) -> Handle[None]:
         """Copy to the device, and start `then` behind the copy."""
@@ -39,13 +42,8 @@ class HostLink:
         return self._beside(self._down, work, source)
 
     def synchronise(self) -> None:
-        """Wait until the host may read and write its buffers. This is offload's one host sync in a call."""
+        """Wait until the buffers may be read, written and freed. A call does so once, however it ends."""
         self._runtime.synchronize(self._device)
-
-    def abandon(self) -> None:
-        """Put all later work behind the copies under way, so that their buffers may be freed unwaited."""
-        for stream in (self._up, self._down):
-            self._runtime.current_stream(self._device).wait_stream(stream)
 
     def _beside(self, stream: torch.Stream, work: Callable[[], Handle[None]], buffer: Tensor) -> Handle[None]:
         stream.wait_stream(self._runtime.current_stream(self._device))
@@ -60,4 +58,4 @@ class HostLink:
             done.wait(self._runtime.current_stream(self._device))
             in_use.clear()
 
-        return Handle(finish)
+        return Handle(finish, self._device)

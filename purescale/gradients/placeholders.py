@@ -13,6 +13,7 @@ from purescale.gradients.private import (
     tensor_without_memory,
     written_arguments,
 )
+from purescale.trees.devices import outside_inference_mode
 
 _aten = torch.ops.aten
 # Autograd saves views such as `weight.t()`. Were they real, they would keep their unit gathered.
@@ -103,7 +104,7 @@ def written_error(path: str) -> ValueError:
 def _read(value: Any) -> Any:
     if isinstance(value, Placeholder):
         # A buffer gathered in inference mode could neither have views nor serve a later backward pass.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        with outside_inference_mode() if torch.is_inference_mode_enabled() else nullcontext():
             view, flat = value._view, value._fetch()
         return flat.as_strided(view.shape, view.stride(), flat.storage_offset() + view.storage_offset())
     return type(value)(map(_read, value)) if type(value) in (list, tuple) else value

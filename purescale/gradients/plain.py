@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.sharding.agreement import require_same_layout
 from purescale.sharding.axes import axes_of
 from purescale.sharding.planning import SMALL_BUCKET_BYTES, plan_buckets
@@ -56,7 +57,7 @@ def as_plain(grads: Sharded) -> PyTree:
 
 def _require_same_values(tensors: dict[str, Tensor], backend: Backend) -> None:
     sums = {path: _sum_of_bytes(x) for path, x in tensors.items()}
-    first, *others = backend.all_gather_object(sums)
+    first, *others = all_gather_json(backend.group, sums)
     for rank, theirs in enumerate(others, start=1):
         if differing := [path for path in first if first[path] != theirs[path]]:
             raise ValueError(

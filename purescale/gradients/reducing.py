@@ -29,6 +29,10 @@ class Reducer:
         self._scattered: dict[int, Tensor] = {}  # This rank's slice, not yet summed over its copies.
         self._total: dict[int, Tensor] = {}
         self._claimed: set[int] = set()
+        self._on_host: dict[int, Tensor] = {}  # Where offloaded totals will go.
+        if space.link is not None:
+            forms = {i: ([b.chunk], b.dtype) for i, b in enumerate(self._buckets) if not b.frozen}
+            self._on_host = dict(zip(forms, space.link.host_buffers(list(forms.values())), strict=True))
         self._in_flight: deque[tuple[int, Handle[None], _Steps]] = deque()
         self._size_in_flight = 0
         # Waiting sooner than the memory requires would only tie the ranks together.
@@ -139,7 +143,7 @@ class Reducer:
             self._add(self._total, index, part)
             return
         if is_new := index not in self._total:
-            self._total[index] = space.link.host_buffer(len(part), self._buckets[index].dtype)
+            self._total[index] = self._on_host.pop(index)
         yield space.link.download(self._total[index], part, add=not is_new)
 
     def _step(self, size: int, steps: _Steps) -> None:
@@ -192,7 +196,7 @@ class Reducer:
         return x if dtype in (None, x.dtype) else self._buffer(index, len(x), dtype or x.dtype).copy_(x)
 
     def _writable(self, index: int, x: Tensor) -> Tensor:
-        return x if is_exclusive(x) or x.is_pinned() else self._buffer(index, len(x), x.dtype).copy_(x)
+        return x if is_exclusive(x) else self._buffer(index, len(x), x.dtype).copy_(x)
 
     def _buffer(self, index: int, size: int, dtype: torch.dtype) -> Tensor:
         """The first buffer that has the result's size and type becomes the result."""

@@ -37,6 +37,7 @@ class Session:
         """Without `gathers` it only sums gradients, for a caller that has weights of its own."""
         self._space, self._layout = space, params.layout
         pairs = bucket_leaves(params)
+        space.require_placed(params)
         space.pool.forget_busy()
         self._streamer = Streamer(space, params.leaves) if space.streams_weights and gathers else None
         self._reducer = Reducer(space) if differentiate else None

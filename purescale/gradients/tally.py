@@ -10,6 +10,7 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.gradients.mean import Mean, is_mean
 from purescale.gradients.placeholders import materialise
+from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree, walk
 
 
@@ -29,7 +30,7 @@ class Tally:
             if not isinstance(output, tuple) or len(output) != 2:
                 raise TypeError("with has_aux=True, the loss function must return a pair (loss, aux)")
             output, aux = output
-            self._aux.append(optree.tree_map(_kept, aux, is_leaf=is_mean))
+            self._aux.append(optree.tree_map(self._kept, aux, is_leaf=is_mean))
         total = output.total if isinstance(output, Mean) else output
         if not isinstance(total, Tensor) or total.numel() != 1 or not total.is_floating_point():
             found = (
@@ -72,6 +73,14 @@ class Tally:
         correction = None if self._seed is None or is_exact else 1 / (self._seed * count)
         return (loss, self._finish_aux()) if self._has_aux else loss, correction
 
+    def _kept(self, leaf: Any) -> Any:
+        """A leaf of aux, as it outlives the microbatch. A Mean's parts may come from the host."""
+        if not isinstance(leaf, Mean):
+            return materialise(leaf)
+        total = to_device(torch.as_tensor(materialise(leaf.total)), self._backend.device)
+        count = self._wide(materialise(leaf.count))
+        return Mean(_without_empty_nan(total, count), count)
+
     def _finish_aux(self) -> PyTree:
         aux: PyTree = optree.tree_map(self._join, *self._aux, is_leaf=is_mean) if self._aux else None
         if self._backend.size > 1:
@@ -94,7 +103,7 @@ class Tally:
             return leaves[0]
         if isinstance(leaves[0], Mean):
             totals = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in map(_total_of, leaves)]
-            return Mean(sum(totals[1:], totals[0]), sum(self._wide(mean.count) for mean in leaves))
+            return Mean(sum(totals[1:], totals[0]), sum(mean.count for mean in leaves))
         if isinstance(leaves[0], Tensor) and len({leaf.shape[1:] for leaf in leaves}) == 1:
             return torch.cat([torch.atleast_1d(leaf) for leaf in leaves])
         return list(leaves)
@@ -124,18 +133,8 @@ class Tally:
 
     def _wide(self, x: Tensor | float) -> Tensor:
         if isinstance(x, Tensor):
-            return x.detach().to(self._backend.device, torch.float64, non_blocking=x.is_cpu)
+            return to_device(x.detach(), self._backend.device).double()
         return torch.full((), x, dtype=torch.float64, device=self._backend.device)
-
-
-def _kept(leaf: Any) -> Any:
-    """A leaf of aux, as it outlives the microbatch."""
-    if not isinstance(leaf, Mean):
-        return materialise(leaf)
-    total, count = materialise(leaf.total), materialise(leaf.count)
-    if not isinstance(count, Tensor):
-        return Mean(total if count else torch.as_tensor(total).nan_to_num(), count)
-    return Mean(_without_empty_nan(torch.as_tensor(total), count), count)
 
 
 def _without_empty_nan(total: Tensor, count: Tensor) -> Tensor:

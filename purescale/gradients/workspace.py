@@ -15,6 +15,7 @@ from purescale.gradients.pool import Pool
 from purescale.gradients.sequencer import Transfer
 from purescale.sharding.axes import along, require_fit
 from purescale.trees.layout import ROW_AXES, Layout
+from purescale.trees.sharded import Sharded
 
 
 class Unit(NamedTuple):
@@ -53,6 +54,14 @@ class Workspace:
             bucket.views(torch.empty(self.padded_size(index), dtype=bucket.compute_dtype, device="meta"))
             for index, bucket in enumerate(self.layout.held)
         ]
+
+    def require_placed(self, params: Sharded) -> None:
+        home = "cpu" if self.layout.offload else self.backend.device.type
+        if params.leaves and params.leaves[0].device.type != home:
+            raise ValueError(
+                f"these sharded parameters are on {params.leaves[0].device}, but this rank keeps them on "
+                f"{home}. Move them with optree.tree_map(lambda x: x.to({home!r}), params)"
+            )
 
     def padded_size(self, index: int) -> int:
         return self.layout.held[index].chunk * self.shard_groups[index].size

@@ -17,6 +17,7 @@ from purescale.modules.precision import cast_at_layers, cast_floats
 from purescale.modules.private import own_buffers
 from purescale.modules.recomputing import recompute_forward
 from purescale.modules.templates import Opaque
+from purescale.trees.devices import to_device
 from purescale.trees.outline import Outline, join
 from purescale.trees.params import Params
 
@@ -73,7 +74,7 @@ class Apply(Opaque):
         """The module's output, and its buffers afterwards. Those that were passed stay as they are."""
         self._check_buffers(buffers)
         weights, device = self._check(params, buffers, (args, kwargs))
-        copies = {name: buffer.to(device, copy=True) for name, buffer in buffers.items()}
+        copies = {name: to_device(buffer, device, copy=True) for name, buffer in buffers.items()}
         clone = self._clone(weights, copies, _compute_dtype(params))
         output = self._run(clone, _compute_dtype(params), args, kwargs)
         after = read_buffers(self._blueprint, clone, copies)
@@ -116,7 +117,7 @@ class Apply(Opaque):
         """
         buffers = self._lender.buffers if buffers is None else self._check_buffers(buffers)
         weights, device = self._check(params, buffers, ())
-        copies = {name: buffer.to(device, copy=True) for name, buffer in buffers.items()}
+        copies = {name: to_device(buffer, device, copy=True) for name, buffer in buffers.items()}
         clone = self._clone(weights, copies, _compute_dtype(params))
         restore_configs(clone.modules)
         return clone.root

@@ -9,6 +9,7 @@ from torch import Tensor
 from purescale.modules.blueprint import Blueprint, Clone
 from purescale.modules.private import own_buffers, version
 from purescale.modules.templates import Opaque
+from purescale.trees.devices import outside_inference_mode
 from purescale.trees.outline import join
 from purescale.trees.private import is_transformed
 
@@ -39,7 +40,7 @@ class Lender(Opaque):
             self._versions, self._copies = versions, {}
         lent = {}
         reusable = not is_transformed() and type(torch.empty(0)) is Tensor  # Fake tensors must not be kept.
-        with torch.inference_mode(False):  # Inference tensors have no version.
+        with outside_inference_mode():  # Inference tensors have no version.
             for name, buffer in self.buffers.items():
                 if not reusable or _is_cheap(buffer, device):
                     lent[name] = buffer.to(device, copy=True)

@@ -12,6 +12,7 @@ from purescale.optim import private
 from purescale.optim.elementwise import Column, Elementwise, Row, Tick
 from purescale.optim.optimizer import Optimizer, optimizer_of
 from purescale.optim.rates import Rate, Scalar, clamp
+from purescale.trees.devices import to_device
 from purescale.trees.private import is_transformed
 
 
@@ -183,7 +184,7 @@ def _mu_products(beta: float, decay: float) -> tuple[float, ...]:
 
 @lru_cache(maxsize=64)
 def _as_tensor(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+    return to_device(torch.tensor(values, dtype=torch.float64, device="cpu"), device)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from purescale.optim.clipping import Clipper
 from purescale.optim.link import Clip, Link, Pass, Updated, Visitor, choose
 from purescale.optim.optimizer import Optimizer, link_of, optimizer_of
 from purescale.optim.slots import COUNT, Share, Slots, recipe_of, split
-from purescale.optim.views import device_of, is_like, leaves_of, named, part, paths_of, union, with_parts
+from purescale.optim.views import is_like, leaves_of, named, part, paths_of, union, with_parts
 from purescale.trees.outline import Outline, PyTree, join, natural_order
 from purescale.trees.selectors import Selector, select_parameters
 from purescale.trees.sharded import Sharded
@@ -212,7 +212,7 @@ class Groups(Combination):
                 if name in alike:
                     shared[name].append(slots.pop(name))
                 elif name == COUNT and link.counts:
-                    values[COUNT] = slots[name].to(device_of(params))
+                    values[COUNT] = slots[name]
                 else:
                     keys[name] = f"{name}@{min(paths, key=natural_order)}"
                     values[keys[name]] = slots[name]
@@ -257,7 +257,7 @@ class Groups(Combination):
                 if result is not views[key] and key in share.parts:
                     replaced[key].append(result)
                 elif result is not views[key]:
-                    changes[key] = result.to(state[COUNT].device) if key == COUNT else result
+                    changes[key] = result
         return state | changes | {key: _patched(state[key], parts, step) for key, parts in replaced.items()}
 
 

@@ -17,6 +17,7 @@ from purescale.optim.rates import Scalar, rate_at
 from purescale.optim.rule import Rule
 from purescale.optim.slots import COUNT
 from purescale.optim.views import leaves_of
+from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
 
 Row: TypeAlias = Sequence[Tensor]
@@ -44,7 +45,7 @@ class Tick(NamedTuple):
     """What a fused kernel divides the gradients by. It writes them back."""
 
     def to(self, device: torch.device) -> "Tick":
-        return Tick._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
+        return Tick._make(to_device(x, device) if isinstance(x, Tensor) else x for x in self)
 
     def for_kernel(self) -> dict[str, Any]:
         """The fused kernels read each tensor among these as a float32 on the parameters' device."""
@@ -112,8 +113,8 @@ class Elementwise(Rule):
         for alike in _by_kind(columns):
             here = tick.to(alike[0][0].device)
             step.writes.append(partial(self._run_, alike, here, clip, step.may_spoil_grads))
-        taken = 1 if step.when is None else step.when.to(state[COUNT].device)
-        return {**state, COUNT: state[COUNT] + taken}
+        # A condition on a GPU takes the count there: the host no longer knows it.
+        return {**state, COUNT: state[COUNT] + (1 if step.when is None else step.when)}
 
     def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
         return optree.tree_map(lambda *row: self._heading_of_row(row, count), *slots)

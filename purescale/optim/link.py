@@ -13,6 +13,7 @@ from purescale.comm import Backend
 from purescale.optim import private
 from purescale.optim.rates import Scalar, rate_at
 from purescale.optim.views import checked_like, leaves_of
+from purescale.trees.devices import to_device
 from purescale.trees.outline import Outline, PyTree
 
 Updated: TypeAlias = tuple[PyTree, PyTree]
@@ -157,7 +158,8 @@ def choose(when: Tensor | None, new: PyTree, old: PyTree) -> PyTree:
 
     def pick(new: Any, old: Any) -> Any:
         if isinstance(new, Tensor):
-            return torch.where(when.to(new.device), new, old)
+            device = new.device if when.is_cpu else when.device
+            return torch.where(*(to_device(torch.as_tensor(x), device) for x in (when, new, old)))
         return new if new == old or when else old
 
     return optree.tree_map(pick, new, old)

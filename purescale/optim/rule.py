@@ -13,7 +13,7 @@ from purescale.comm import Backend
 from purescale.optim.link import Link, times
 from purescale.optim.rates import Rate, Scalar, check_rate, rate_at, read_count, require
 from purescale.optim.slots import COUNT
-from purescale.optim.views import checked_like, device_of
+from purescale.optim.views import checked_like
 from purescale.trees.outline import PyTree
 
 
@@ -56,7 +56,7 @@ class Rule(Link):
         raise NotImplementedError
 
     def init(self, params: PyTree) -> PyTree:
-        count = torch.zeros((), dtype=torch.int64, device=device_of(params))
+        count = torch.zeros((), dtype=torch.int64, device="cpu")  # Rates read it without waiting for a GPU.
         return {COUNT: count} | {slot: optree.tree_map(_zeros, params) for slot in self.slots}
 
     def read(self, state: PyTree, params: PyTree) -> tuple[Scalar, list[PyTree]]:

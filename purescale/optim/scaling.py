@@ -9,6 +9,7 @@ from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.optim.rates import require
+from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
 from purescale.trees.private import register_node
 from purescale.trees.sharded import Sharded
@@ -54,9 +55,7 @@ class LossScale:
         finite = torch.as_tensor(finite)
         if finite.dtype != torch.bool or finite.dim():
             raise TypeError(f"adjust takes one boolean, as from ps.all_finite, not a {finite.dtype} tensor")
-        value, clean_steps = (
-            x.to(finite.device, non_blocking=finite.is_cuda) for x in self.tree_flatten()[0]
-        )
+        value, clean_steps = (to_device(x, finite.device) for x in self.tree_flatten()[0])
         clean_steps = (clean_steps + 1) * finite
         due = clean_steps >= growth_interval
         grown = value * growth_factor

@@ -1,6 +1,5 @@
 """Moving weights by an optimizer: in place on memory that the call owns, or traced for autograd."""
 
-from functools import partial
 from typing import Any
 
 import optree
@@ -14,8 +13,9 @@ from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rule import Rule, is_built_in
 from purescale.optim.views import apart_from, is_traced, leaves_of
 from purescale.trees.outline import PyTree
-from purescale.trees.ownership import adopt, empty_like, is_exclusive, release
+from purescale.trees.ownership import empties_like, is_adoptable, is_exclusive, release
 from purescale.trees.private import is_transformed
+from purescale.trees.sharded import Sharded
 
 
 def step(
@@ -42,7 +42,7 @@ def step(
     """
     plan = plan_for(opt, params, backend)
     link, weights, own_grads = plan.link, plan.trainable(params), plan.checked_grads(grads, params)
-    when = _checked_condition(when)
+    when = _checked_condition(when, weights)
     if is_transformed() and donate:
         raise ValueError("a step under torch.func cannot update in place: leave donate off")
     if not donate and is_traced((params, state, grads, _rates(link))):
@@ -52,8 +52,8 @@ def step(
         return plan.with_trainable(params, moved), apart_from((params, state, grads), new_state)
 
     with torch.no_grad():
-        own = partial(_adopt, set(map(id, leaves_of(grads)))) if donate else _copy
-        moved, new_state = optree.tree_map(own, weights), optree.tree_map(own, state)
+        spared = set(map(id, leaves_of(grads))) if donate else None
+        moved, new_state = _writable(weights, spared), _writable(state, spared)
         on_device = when is not None and not rates.on_host(when)
         if when is None or on_device or when:
             this_pass = Pass([], backend, when if on_device else None, donate and _all_exclusive(own_grads))
@@ -85,7 +85,7 @@ def predict_weights(
         ahead = optree.tree_map(lambda w, stride: (w - steps * stride).to(w.dtype), weights, strides)
         return plan.with_trainable(params, ahead)
     with torch.no_grad():
-        ahead = optree.tree_map(empty_like, weights)
+        ahead = optree.tree_structure(weights).unflatten(empties_like(leaves_of(weights)))
         plan.link.leap_(ahead, state, weights, backend, steps)
         return plan.with_trainable(params, ahead)
 
@@ -104,21 +104,32 @@ def _rates(link: Link) -> list[rates.Rate]:
     return [rule.lr for rule in link.innermost() if isinstance(rule, Rule)]
 
 
-def _checked_condition(when: Tensor | bool | None) -> Tensor | None:
+def _checked_condition(when: Tensor | bool | None, params: PyTree) -> Tensor | None:
     if when is None:
         return None
     when = torch.as_tensor(when)
     if when.dtype != torch.bool or when.numel() != 1:
         raise TypeError(f"when must be one boolean, not a {tuple(when.shape)} {when.dtype} tensor")
-    return when.reshape(())
+    is_offloaded = when.is_cuda and isinstance(params, Sharded) and params.layout.offload
+    return (when.cpu() if is_offloaded else when).reshape(())
 
 
-def _copy(leaf: Any) -> Any:
-    return empty_like(leaf).copy_(leaf) if isinstance(leaf, Tensor) else leaf
+def _writable(tree: PyTree, spared: set[int] | None) -> PyTree:
+    """The tree in memory that the step may write to: a donated tensor's own if it can be, else a copy.
 
-
-def _adopt(grads: set[int], leaf: Any) -> Any:
-    return adopt(leaf) if isinstance(leaf, Tensor) and id(leaf) not in grads else _copy(leaf)
+    Donated are all tensors but those whose ids are `spared`, and none if that is None.
+    """
+    leaves, treespec = optree.tree_flatten(tree)
+    copied = []
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            if spared is not None and id(leaf) not in spared and is_adoptable(leaf):
+                leaves[index] = leaf.data
+            else:
+                copied.append(index)
+    for index, copy in zip(copied, empties_like([leaves[index] for index in copied]), strict=True):
+        leaves[index] = copy.copy_(leaves[index])
+    return treespec.unflatten(leaves)
 
 
 def _all_exclusive(grads: PyTree) -> bool:

@@ -16,16 +16,18 @@ from purescale.optim import Optimizer
 from purescale.pipelining import checks, timing
 from purescale.pipelining.asynchronous import MovingWeights
 from purescale.pipelining.courier import Courier
-from purescale.pipelining.feeding import Feed, Roll
+from purescale.pipelining.feeding import Feed
 from purescale.pipelining.interpreter import Interpreter, Setting
 from purescale.pipelining.leaves import Leaves
 from purescale.pipelining.policies import WeightPolicy, policy_of
 from purescale.pipelining.program import Step, lower
+from purescale.pipelining.same_batch import DeviceCheck, Roll
 from purescale.pipelining.stage import Stage
 from purescale.schedules import Action, Costs, Schedule, Timeline
 from purescale.schedules.data import positive_count
 from purescale.schedules.passes import global_order
 from purescale.schedules.validation import checked
+from purescale.trees.devices import outside_inference_mode
 from purescale.trees.layout import ROW_AXES, Layout, Placement
 from purescale.trees.outline import PyTree
 from purescale.trees.sharded import Sharded
@@ -82,6 +84,7 @@ class Pipeline:
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
         self._spaces: dict[Layout, Workspace] = {}
+        self._device_check = DeviceCheck()
         self._updates = setting.schedule.updates
         self.schedule = setting.schedule
         self.param_placement = Placement(
@@ -161,7 +164,9 @@ class Pipeline:
         with self._calling(params, buffers, differentiate=True):
             moving = MovingWeights(setting, policy_of(weights), opt, params, state, self._space)
             checks.require_batches(batches)
-            feed = Feed(batches, updates, setting.microbatches, setting.backend, setting.pipe)
+            feed = Feed(
+                batches, updates, setting.microbatches, setting.backend, setting.pipe, self._device_check
+            )
             if donate:
                 moving.consume(params, state)
             interpreter = Interpreter(
@@ -169,6 +174,8 @@ class Pipeline:
             )
             interpreter.run(self._program)
             more = () if buffers is None else (interpreter.shared_buffers(),)
+            if (agreement := feed.compare()) is not None:
+                losses = [_times(agreement, loss) for loss in losses]
         if not setting.has_aux:
             return *moving.result(), torch.stack(losses), *more
         return (
@@ -240,11 +247,13 @@ class Pipeline:
             loss, factor = interpreter.result(0)
             more: list[Any] = [] if buffers is None else [interpreter.shared_buffers()]
             del interpreter, leaves_for
+            roll.has_absentee()
+            if (agreement := self._device_check.compare([roll], setting.pipe)) is not None:
+                loss, factor = _times(agreement, loss), agreement if factor is None else agreement * factor
             if differentiate:
                 more.insert(0, session.finish(factor))
             else:
                 session.close()
-            roll.has_absentee()
         return (loss, *more) if more else loss
 
     @contextmanager
@@ -257,12 +266,12 @@ class Pipeline:
             checks.require_placed(params.layout, self.param_placement, self._setting.backend)
             self._spaces.clear()
             self._space(params.layout)
-        with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
+        with outside_inference_mode(), torch.set_grad_enabled(differentiate):
             try:
                 yield
             except BaseException:
                 for link in filter(None, (space.link for space in self._spaces.values())):
-                    link.abandon()
+                    link.synchronise()
                 raise
 
     def _space(self, layout: Layout) -> Workspace:
@@ -275,6 +284,11 @@ class Pipeline:
             raise ValueError(
                 f"{call} needs a synchronous schedule, and this one has updates: use train_async"
             )
+
+
+def _times(factor: Tensor, loss: Any) -> Any:
+    """The loss may come with its aux."""
+    return (_times(factor, loss[0]), loss[1]) if isinstance(loss, tuple) else loss * factor.to(loss.dtype)
 
 
 def _always(value: Any) -> Callable[[object], Any]:

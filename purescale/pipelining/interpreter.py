@@ -23,6 +23,7 @@ from purescale.pipelining.messages import Message, message_of
 from purescale.pipelining.program import Address, Fetch, Post, Report, Settle, Step, share_buffers
 from purescale.pipelining.stage import Stage
 from purescale.schedules import Action, Schedule
+from purescale.trees.devices import to_device
 from purescale.trees.layout import Layout
 
 
@@ -90,7 +91,7 @@ class Interpreter:
 
     def result(self, update: int) -> tuple[Any, Tensor | None]:
         """The global loss, with aux if any, and the factor that the gradients still need."""
-        loss, factor = self._mail[self._result_address(update)].value()
+        loss, factor = self._mail[self._result_address(update)].copy_of_value()
         return loss, factor
 
     def shared_buffers(self) -> dict[str, Tensor]:
@@ -106,7 +107,7 @@ class Interpreter:
         self.run(share_buffers(schedule, holders, here))
         given, found = self.buffers or {}, dict[str, Tensor]()
         for stage in holders:
-            for name, buffer in self._mail.pop(Address("buffers", here, stage)).value().items():
+            for name, buffer in self._mail.pop(Address("buffers", here, stage)).copy_of_value().items():
                 if name in found:
                     checks.require_constant(name, given[name], [found[name], buffer])
                 found[name] = buffer
@@ -175,7 +176,7 @@ class Interpreter:
         if stage not in self._own_buffers:
             given, device = self.buffers or {}, self.setting.backend.device
             self._own_buffers[stage] = {
-                name: given[name].to(device) for name in self.setting.stages[stage].buffers
+                name: to_device(given[name], device) for name in self.setting.stages[stage].buffers
             }
         return self._own_buffers[stage]
 

@@ -27,6 +27,10 @@ class Message(NamedTuple):
     def value(self) -> Any:
         return put_together(self.skeleton, self.tensors)
 
+    def copy_of_value(self) -> Any:
+        """For users. Tensors of several types in one payload could be neither saved nor pickled."""
+        return put_together(self.skeleton, [tensor.clone() for tensor in self.tensors])
+
 
 def message_of(value: Any) -> Message:
     """A message whose tensors want no gradient, and are only read."""

@@ -3,6 +3,7 @@
 import hashlib
 
 from purescale.comm.backend import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.trees.layout import Layout
 from purescale.trees.outline import natural_order
 
@@ -12,9 +13,9 @@ def require_same_layout(layout: Layout, backend: Backend) -> None:
     if backend.size == 1:
         return
     facts = _facts(layout)
-    if len(set(backend.all_gather_object(hashlib.sha256(repr(facts).encode()).digest()))) == 1:
+    if len(set(all_gather_json(backend.group, hashlib.sha256(repr(facts).encode()).hexdigest()))) == 1:
         return
-    first, *others = backend.all_gather_object(facts)
+    first, *others = all_gather_json(backend.group, facts)
     for rank, theirs in enumerate(others, start=1):
         for kind, ours in first.items():
             for name in ours | theirs[kind]:

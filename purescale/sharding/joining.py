@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.comm.differentiable import linear_map
 from purescale.sharding.axes import require_fit
+from purescale.trees.dtypes import dtype_named, name_of
 from purescale.trees.layout import Bucket, Layout
 from purescale.trees.outline import PyTree
 from purescale.trees.sharded import Sharded, bucket_leaves
@@ -31,6 +33,8 @@ def unshard(
     size = 1 if backend is None else backend.size
     if to_rank is not None and not 0 <= to_rank < size:
         raise ValueError(f"to_rank must be from 0 to {size - 1}, not {to_rank}")
+    if backend is not None:
+        backend.checks.require()
 
     def join(node: PyTree) -> PyTree:
         if isinstance(node, Sharded):
@@ -61,13 +65,14 @@ def _all_leaves(tree: Sharded, backend: Backend) -> list[Tensor]:
     layout = tree.layout
     held = {bucket.entries[0].path: leaf for bucket, leaf in bucket_leaves(tree)}
     if layout.size("pipe") > 1:
-        mine = {path: (leaf.shape[1:], leaf.dtype, leaf.is_cpu) for path, leaf in held.items()}
+        mine = {path: (leaf.shape[1:], name_of(leaf.dtype), leaf.is_cpu) for path, leaf in held.items()}
         # Backward must reach the empty leaves too, since this rank has a share in their gradient.
         anchor = tree.leaves[0][:0].reshape(0) if tree.leaves else torch.empty(0)
-        for theirs in backend.all_gather_object(mine):
+        for theirs in all_gather_json(backend.group, mine):
             for path, (extra, dtype, is_cpu) in theirs.items():
                 if path not in held:
-                    held[path] = anchor.to("cpu" if is_cpu else backend.device, dtype).reshape(0, *extra)
+                    device = "cpu" if is_cpu else backend.device
+                    held[path] = anchor.to(device, dtype_named(dtype)).reshape(0, *extra)
     return [held[bucket.entries[0].path] for bucket in layout.buckets]
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
+from purescale.comm.collectives import all_gather_json
+from purescale.comm.devices import take_share_of_cores
 from purescale.modules.keys import fold_key, seeded
 from purescale.sharding.agreement import require_same_layout
 from purescale.sharding.axes import axes_of, lone_backend
@@ -16,7 +18,7 @@ from purescale.sharding.planning import default_bucket_bytes, plan_buckets
 from purescale.sharding.units import assign_units
 from purescale.trees.layout import Bucket, Layout, Piece, Placement
 from purescale.trees.outline import Outline, PyTree, outline_of
-from purescale.trees.ownership import empty_in_room
+from purescale.trees.ownership import empty_in_room, empty_pinned
 from purescale.trees.selectors import Selector, select_parameters
 from purescale.trees.sharded import Sharded
 
@@ -101,6 +103,8 @@ def shard(
         offload,
     )
     require_same_layout(layout, backend)
+    if offload:
+        take_share_of_cores()
     return _scatter(layout, tensors, backend, init, seed)
 
 
@@ -127,7 +131,9 @@ def _scatter(
     layout: Layout, tensors: Mapping[str, Tensor], backend: Backend, init: Init | None, seed: int
 ) -> Sharded:
     """Each bucket's lowest holder sends the others their slices; all make their own of what it lacks."""
-    meta_on = backend.all_gather_object({path for path, tensor in tensors.items() if tensor.is_meta})
+    meta_on = list(
+        map(set, all_gather_json(backend.group, [path for path, x in tensors.items() if x.is_meta]))
+    )
     holders = [[r for r in range(backend.size) if layout.holds(bucket, r)] for bucket in layout.buckets]
     meta = {
         entry.path
@@ -144,11 +150,12 @@ def _scatter(
     def real(bucket: Bucket, rank: int) -> list[Piece]:
         return [piece for piece in layout.pieces(bucket, rank) if piece.path not in meta]
 
-    leaves = []
+    leaves = _empty_leaves(layout, backend.device)
+    unfilled = iter(leaves)
     for index, (bucket, (source, *others)) in enumerate(zip(layout.buckets, holders, strict=True)):
         if not layout.holds(bucket):
             continue
-        leaves.append(leaf := _empty_leaf(layout, bucket, backend.device))
+        leaf = next(unfilled)
         if all(entry.path in meta for entry in bucket.entries):
             continue
         if backend.rank != source:
@@ -169,16 +176,20 @@ def _scatter(
                 fill(leaf, pieces, partial(_initialise, init, seed, layout.outline))
         except _Unfilled as error:
             problem = str(error)
-        if problems := [text for text in backend.all_gather_object(problem) if text]:
+        if problems := [text for text in all_gather_json(backend.group, problem) if text]:
             raise ValueError(problems[0])
     return Sharded(layout, leaves)
 
 
+def _empty_leaves(layout: Layout, device: torch.device) -> list[Tensor]:
+    if layout.offload and device.type == "cuda":
+        return empty_pinned([([len(layout.span(bucket))], bucket.dtype) for bucket in layout.held])
+    return [_empty_leaf(layout, bucket, device) for bucket in layout.held]
+
+
 def _empty_leaf(layout: Layout, bucket: Bucket, device: torch.device) -> Tensor:
     span, shards = layout.span(bucket), layout.size(*layout.shard_axes(bucket))
-    if layout.offload:
-        return torch.empty(len(span), dtype=bucket.dtype, device="cpu", pin_memory=device.type != "cpu")
-    if layout.zero < 3 and shards > 1 and bucket.compute_dtype == bucket.dtype:
+    if layout.zero < 3 and not layout.offload and shards > 1 and bucket.compute_dtype == bucket.dtype:
         # These levels gather everything in each call. Doing so around the slice saves a copy.
         return empty_in_room(span, shards * bucket.chunk, bucket.dtype, device)
     return torch.empty(len(span), dtype=bucket.dtype, device=device)

@@ -1,13 +1,17 @@
 """Who may write to a tensor's memory: donation, and the room that a slice keeps for its neighbours."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from purescale.trees.pinning import pinned_storages
 from purescale.trees.private import count_tensors_on
 
 _ROOM = "_purescale_room"
+_PACKED = "_purescale_packed"
 
 
 class Consumed(Tensor):
@@ -27,18 +31,13 @@ class Consumed(Tensor):
 def is_exclusive(tensor: Tensor) -> bool:
     """Whether a write to the tensor would be seen through no other tensor, array or module."""
     storage = tensor.untyped_storage()
-    # Memory borrowed from numpy or a file is not resizable.
-    return type(tensor) is Tensor and storage.resizable() and count_tensors_on(storage) == 1
+    is_own = storage.resizable() or hasattr(storage, _PACKED)  # Not borrowed from numpy or a file.
+    return type(tensor) is Tensor and is_own and count_tensors_on(storage) == 1
 
 
 def is_adoptable(tensor: Tensor) -> bool:
     """Whether it is exclusive, and its memory holds just its values, in order."""
     return is_exclusive(tensor) and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def adopt(tensor: Tensor) -> Tensor:
-    """A donated tensor's value in contiguous memory that the caller may write to. `release` it afterwards."""
-    return tensor.data if is_adoptable(tensor) else empty_like(tensor).copy_(tensor.detach())
 
 
 def release(*tensors: Tensor) -> None:
@@ -73,11 +72,31 @@ def room_around(leaf: Tensor, span: range, room: int) -> Tensor | None:
     return None
 
 
-def empty_like(tensor: Tensor) -> Tensor:
-    """New contiguous memory for a tensor like this one: pinned if it is, and with the same room around it."""
+def empty_pinned(forms: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
+    """A pinned tensor of each shape and type. They pack best if all are asked for at once."""
+    tensors = []
+    storages = pinned_storages([prod(shape) * dtype.itemsize for shape, dtype in forms])
+    for storage, (shape, dtype) in zip(storages, forms, strict=True):
+        setattr(storage, _PACKED, True)
+        tensors.append(view_of(storage, dtype, 0, prod(shape)).view(shape).data)
+    return tensors
+
+
+def empties_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """New contiguous memory for each tensor: pinned if it is, and with the same room around it."""
+    pinned = {index: (x.shape, x.dtype) for index, x in enumerate(tensors) if x.is_pinned()}
+    packed = dict(zip(pinned, empty_pinned(list(pinned.values())), strict=True))
+    return [packed[index] if index in packed else _empty_like(x) for index, x in enumerate(tensors)]
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     if hasattr(storage, _ROOM) and tensor.dim() == 1 and tensor.is_contiguous():
         start = int(tensor.storage_offset())
         span = range(start, start + len(tensor))
         return empty_in_room(span, storage.nbytes() // tensor.itemsize, tensor.dtype, tensor.device)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, pin_memory=tensor.is_pinned())
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    return empties_like([tensor])[0]

@@ -179,7 +179,7 @@ def test_no_process_outlives_the_caller(send, number, ranks, code, tmp_path):
         ({"timeout": 0}, "timeout must be"),
         ({"timeout": float("nan")}, "timeout must be"),
         ({"device": "tpu"}, "not 'tpu'"),
-        ({"device": 0}, "'cuda:N' .* not 0"),
+        ({"device": 0}, "not '0'"),
         ({"device": "cuda", "ranks": 99}, "99 ranks need 99 GPUs"),
     ],
 )

@@ -132,7 +132,8 @@ def test_a_step_reads_no_value(name, options, skips):
     params, grads = ({"w": torch.empty(3, device="meta")} for _ in range(2))
     finite = ps.all_finite(grads)
     params, state = ps.step(opt, params, opt.init(params), grads, when=finite if skips else None)
-    assert params["w"].is_meta and state["step"].is_meta and ps.LossScale().adjust(finite).value.is_meta
+    assert params["w"].is_meta and ps.LossScale().adjust(finite).value.is_meta
+    assert state["step"].is_meta == skips  # The count leaves the host only with a condition.
 
 
 @each_rule

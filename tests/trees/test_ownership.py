@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from purescale.trees.ownership import adopt, empty_in_room, release, room_around
+import purescale as ps
+from purescale.trees.ownership import empty_in_room, room_around
 
 CPU = torch.device("cpu")
 
 
 def take(tensor):
-    taken = adopt(tensor)
-    release(tensor)
-    return taken
+    opt = ps.optim.sgd(0.0)
+    return ps.step(opt, tensor, opt.init(tensor), torch.zeros(tensor.shape, dtype=tensor.dtype), donate=True)[
+        0
+    ]
 
 
 def test_take_reuses_memory_that_nobody_else_sees():

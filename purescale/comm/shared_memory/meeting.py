@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 import torch
 
-from purescale.comm.collectives import all_gather_object
+from purescale.comm.collectives import all_gather_json
 from purescale.comm.group import Group
 from purescale.comm.shared_memory.channel import SLOTS, Channel, new_ring
 from purescale.comm.shared_memory.remote_memory import can_read
@@ -30,9 +30,9 @@ def over_shared_memory(group: Group, timeout: float) -> Group | None:
     node = (socket.gethostname(), os.environ.get("GROUP_RANK")) if sys.platform == "linux" else None
     address = f"\0purescale-{secrets.token_hex(16)}"  # abstract, so it is in no file system
     sample = ctypes.create_string_buffer(address.encode())
-    everyone = all_gather_object(group, (node, address, ctypes.addressof(sample)))
+    everyone = all_gather_json(group, (node, address, ctypes.addressof(sample)))
     nodes, addresses, samples = zip(*everyone, strict=True)
-    if node is None or len(set(nodes)) > 1:
+    if node is None or any(other != nodes[0] for other in nodes):
         return None
     with ExitStack() as scaffolding, ExitStack() as kept:
         meeting = _Meeting(group, addresses, scaffolding, kept)

@@ -13,6 +13,7 @@ from purescale.modules.blueprint import Blueprint, Clone
 from purescale.modules.buffers import Lender, read_buffers
 from purescale.modules.templates import Opaque, Survey
 from purescale.pipelining.stage import Stage
+from purescale.trees.devices import to_device
 from purescale.trees.params import Params
 from purescale.trees.private import is_transformed
 
@@ -105,7 +106,7 @@ class _Part(Opaque):
 
     def with_buffers(self, params: Tensors, buffers: Tensors, x: Any) -> tuple[Any, dict[str, Tensor]]:
         device = self._device(params, x)
-        copies = {name: buffers[name].to(device, copy=True) for name in self._lender.buffers}
+        copies = {name: to_device(buffers[name], device, copy=True) for name in self._lender.buffers}
         y, after = self._run(params, copies, x, device)
         # A checkpoint inside the module would move the clone's statistics again in backward.
         return y, {name: buffer.detach().clone() for name, buffer in after.items()}
