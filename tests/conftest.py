@@ -1,4 +1,5 @@
 import gc
+import os
 from contextlib import closing
 from unittest.mock import patch
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import warm
+from tests import emulated_gpu, warm
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -18,6 +19,30 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    # `-m gpu` runs the tests for GPUs. The others, and the processes that they start, see none on any host.
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if item.get_closest_marker("emulated") and not emulated_gpu.is_in_use():
+        pytest.skip("only for the emulated GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    finally:
+        if emulated_gpu.is_in_use():
+            gc.collect()  # What it frees may be in use.
+            if faults := emulated_gpu.take_faults():
+                pytest.fail(faults[:4000], pytrace=False)
+
+
 def pytest_collection_finish():
     # Otherwise each full collection walks the millions of objects that torch and transformers import.
     gc.collect()
@@ -25,6 +50,8 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_launches():
+def warm_launches(tmp_path_factory):
+    if emulated_gpu.is_in_use():  # Each of pytest's workers hears only of its own tests' faults.
+        os.environ[emulated_gpu.FAULTS] = str(tmp_path_factory.mktemp("gpu") / "faults")
     with closing(warm.Server()) as server, patch("purescale.comm.processes.Popen", server.popen):
         yield

@@ -6,11 +6,16 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+WITH_EXAMPLES = [page for page in PAGES if EXAMPLE.search(page.read_text())]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda p: p.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+def run_examples(page):
     text = page.read_text()
     namespace = {"__name__": "__main__"}
     for example in EXAMPLE.finditer(text):

@@ -45,7 +45,7 @@ def lay_out(job, plan, mesh):
             return loss_of(plan.has_aux, apply(params, batch), batch)
 
         grad_fn = ps.value_and_grad(loss_fn, mesh, microbatches=plan.microbatches, **how)
-        return params if plan.zero is None else shard(), grad_fn
+        return optree.tree_map(lambda x: x.to(mesh.device), params) if plan.zero is None else shard(), grad_fn
     count, example = plan.schedule.stages, rows_of(plan._replace(rows=(2,)), 0, 0)
     cuts = [str(n * MAX_STAGES // count) for n in range(1, count)]
     where = {"at": cuts} if cuts else {"stages": 1}
