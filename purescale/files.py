@@ -1,6 +1,7 @@
-"""Writing a file so that it appears whole, or not at all."""
+"""Local files: telling a path from a URL, and writing a file so that it appears whole or not at all."""
 
 import os
+import re
 import secrets
 import shutil
 import zlib
@@ -8,6 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+URL = re.compile(r"(?:[\w+-]+::)*[a-zA-Z][\w+-]+:/")
+"""How one begins, also once pathlib has taken a slash from it. What follows may hold a secret."""
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """The path that a user gave. A URL would silently become a local folder, such as "s3:"."""
+    if url := URL.match(os.fspath(path)):
+        raise ValueError(f"{url[0]}/... is a URL: give a path on a mounted file system, and copy from there")
+    return Path(os.path.expanduser(path))
 
 
 @contextmanager
@@ -37,10 +48,10 @@ def written_whole(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def durably(path: Path) -> Iterator[BinaryIO]:
-    """A new file that is on the disk when the block ends. An error names it, as a failed write does not."""
+def durably(path: Path, *, existing: bool = False) -> Iterator[BinaryIO]:
+    """A file that is on the disk when the block ends. An error names it, as a failed write does not."""
     try:
-        with path.open("xb") as file:
+        with path.open("r+b" if existing else "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -2,24 +2,28 @@
 
 import json
 import math
-import os
 import re
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from purescale.checkpoint import files
-from purescale.checkpoint.folders import folder_of
-from purescale.checkpoint.manifest import SAFETENSORS_TYPES, Manifest, Stored
+from purescale.checkpoint.arguments import Location
+from purescale.checkpoint.manifest import DTYPES, SAFETENSORS_TYPES, Manifest, Stored
 from purescale.checkpoint.naming import is_within
-from purescale.checkpoint.restoring import reading
+from purescale.checkpoint.restoring import read_step
 from purescale.comm.backend import local_backend
+from purescale.files import durably, local_path, sync_folder
 
 INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
+_STAGING = re.compile(r"\.unfinished-[a-z0-9_]{8}")
+_PLAN = "moves.json"
 
 
 class _Weight(NamedTuple):
@@ -34,15 +38,15 @@ class _Weight(NamedTuple):
 
 
 def export(
-    directory: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    directory: Location,
+    out: Location,
     *,
     step: int | None = None,
     parts: Sequence[str] | None = None,
     exclude: str | None = None,
     module: torch.nn.Module | None = None,
     dtype: torch.dtype | None = None,
-    config: str | os.PathLike[str] | None = None,
+    config: Location | None = None,
     max_file_bytes: int = 50 * 10**9,
 ) -> list[Path]:
     """Write a checkpoint's model for `load_state_dict` and `from_pretrained`, and return the files.
@@ -59,7 +63,8 @@ def export(
         module: Write exactly the names of this module's state dict, which leaves out buffers that are not
             persistent. Its values are not read, so it may be on the meta device.
         dtype: A floating type to round the floating tensors to, except for those in "buffers".
-        config: A JSON file to write as config.json. By default the string saved as "config", if any.
+        config: A JSON file to write as config.json. By default the string saved as "config", if any. A
+            `dtype` in it becomes that of the exported parameters.
         max_file_bytes: A larger model is cut into several files, with an index.
 
     Raises:
@@ -69,13 +74,15 @@ def export(
         raise ValueError(f"dtype must be a floating type such as torch.bfloat16, not {dtype!r}")
     if max_file_bytes < 1:
         raise ValueError(f"max_file_bytes must be positive, not {max_file_bytes}")
-    with reading(directory, local_backend(), step) as (_, open_step):
-        reader = open_step()
+    folder = local_path(out)
+
+    def write(reader: files.Reader) -> list[Path]:
         weights = _without(exclude, _weights(reader.manifest, parts, dtype))
         weights = weights if module is None else _fitted(weights, module)
         shards = _into_files(weights, max_file_bytes)
-        texts = _index(shards) | _config(reader.manifest, config)
-        return _write(reader, shards, texts, folder_of(out))
+        return _write(reader, shards, _config(reader.manifest, config, weights) | _index(shards), folder)
+
+    return read_step(directory, local_backend(), step, write).result
 
 
 def _weights(manifest: Manifest, parts: Sequence[str] | None, dtype: torch.dtype | None) -> list[_Weight]:
@@ -155,17 +162,36 @@ def _index(shards: Mapping[str, list[_Weight]]) -> dict[str, bytes]:
     return {INDEX: json.dumps(index, indent=2).encode()}
 
 
-def _config(manifest: Manifest, path: str | os.PathLike[str] | None) -> dict[str, bytes]:
+def _config(manifest: Manifest, path: Location | None, weights: list[_Weight]) -> dict[str, bytes]:
     if path is not None:
-        try:
-            config = json.loads(Path(path).expanduser().read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not JSON: {error}") from None
-        if not isinstance(config, dict):
-            raise ValueError(f"{path} must hold a JSON object, as a model's {CONFIG} does")
-        return {CONFIG: json.dumps(config, indent=2).encode()}
-    saved = manifest.by_name["config"].copies[0] if "config" in manifest.by_name else None
-    return {CONFIG: saved.encode()} if isinstance(saved, str) else {}
+        text = local_path(path).read_bytes()
+    else:
+        saved = manifest.by_name["config"].copies[0] if "config" in manifest.by_name else None
+        if not isinstance(saved, str):
+            return {}
+        text = saved.encode()
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if path is None:
+            return {CONFIG: text}
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if path is not None and not isinstance(config, dict):
+        raise ValueError(f"{path} must hold a JSON object, as a model's {CONFIG} does")
+    dtypes = {w.dtype for w in weights if w.dtype.is_floating_point and not is_within(w.source, "buffers")}
+    retyped = _retyped(config, dtypes.pop()) if len(dtypes) == 1 else config
+    return {CONFIG: text if path is None and retyped == config else json.dumps(retyped, indent=2).encode()}
+
+
+def _retyped(config: Any, dtype: torch.dtype) -> Any:
+    """from_pretrained casts the weights to the type that a model's, or a part's, configuration names."""
+    if not isinstance(config, dict):
+        return config
+    retyped = {key: v if key == "quantization_config" else _retyped(v, dtype) for key, v in config.items()}
+    for key in config.keys() & {"dtype", "torch_dtype"}:
+        if DTYPES.get(str(config[key]), torch.bool).is_floating_point:
+            retyped[key] = str(dtype).removeprefix("torch.")
+    return retyped
 
 
 def _write(
@@ -178,29 +204,58 @@ def _write(
             raise ValueError(f"{weight.source!r} is {weight.dtype}, which safetensors lacks: exclude it")
         if weight.name == "__metadata__":
             raise ValueError(f"safetensors reserves the name of {weight.source!r}: exclude it")
+    for remains in out.glob(".unfinished-*"):
+        if _STAGING.fullmatch(remains.name):
+            _clear(remains)
     # Of two models in one folder, from_pretrained might read the old one.
     for path in (*out.glob("model*.safetensors*"), *(out / name for name in texts)):
         if path.exists():
             raise ValueError(f"{path} is in the way: delete it, or export to another folder")
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out) as staging:
+    staging = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=out))
+    # The file that a loader looks for comes last.
+    order = sorted((*shards, *texts), key=lambda name: name in (INDEX, "model.safetensors"))
+    try:
         for name, weights in shards.items():
-            _write_weights(reader, sorted(weights, key=lambda w: -w.dtype.itemsize), Path(staging, name))
+            _write_weights(reader, sorted(weights, key=lambda w: -w.dtype.itemsize), staging / name)
         for name, text in texts.items():
-            with files.durably(Path(staging, name)) as file:
+            with durably(staging / name) as file:
                 file.write(text)
-        written = [Path(staging, name).rename(out / name) for name in (*shards, *texts)]
-    files.sync_folder(out)
-    return written
+        with durably(staging / _PLAN) as file:
+            file.write(json.dumps({name: _stamp(staging / name) for name in order}).encode())
+        for name in order:
+            (staging / name).rename(out / name)
+    finally:
+        _clear(staging)
+    sync_folder(out)
+    return [out / name for name in (*shards, *texts)]
+
+
+def _clear(staging: Path) -> None:
+    """Delete a staging folder; and the files that were moved out of it, unless all were."""
+    with suppress(OSError, ValueError):
+        moves = json.loads((staging / _PLAN).read_bytes())
+        if (staging / list(moves)[-1]).exists():
+            for path in staging.parent.iterdir():
+                if path.name in moves and _stamp(path) == moves[path.name]:
+                    path.unlink()
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _stamp(path: Path) -> list[int]:
+    """Tells a file that was moved from one of the user's with its name."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
 
 
 def _write_weights(reader: files.Reader, weights: list[_Weight], path: Path) -> None:
-    with files.durably(path) as file:
+    with durably(path) as file:
         file.write(files.header_of((weight.name, weight.dtype, weight.stored.shape) for weight in weights))
         for weight in weights:
             for piece in weight.stored.slices:
                 for block in reader.blocks(weight.source, weight.stored, piece):
-                    file.writelines(files.blocks_of(_rounded(block, weight)))
+                    rounded = _rounded(block, weight)
+                    file.write(files.memory_of(rounded))
 
 
 def _rounded(block: torch.Tensor, weight: _Weight) -> torch.Tensor:

@@ -7,24 +7,33 @@ Its format is a JSON header and raw bytes, so streaming needs only the header wr
 import ctypes
 import json
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.agreement import Damaged
-from purescale.checkpoint.manifest import SAFETENSORS_TYPES, Slice, Stored, checksum, read_manifest, size_of
+from purescale.checkpoint.manifest import (
+    SAFETENSORS_TYPES,
+    Damaged,
+    Slice,
+    Stored,
+    checksum,
+    read_manifest,
+    size_of,
+    unreadable,
+)
 
 BLOCK_BYTES = 1 << 19
 """A rank reads up to a block too much at each end of a slice, and each block adds 8 bytes to the manifest."""
 MAX_HEADER_BYTES = 100_000_000
 """The safetensors library opens no file with a longer header."""
+MAX_OPEN_FILES = 64
+"""Over all ranks of a reader. Past this, a file is open only while a slice of it is read."""
 
 if sys.byteorder != "little":
     raise ImportError("purescale's checkpoints need a little-endian machine")
@@ -36,16 +45,15 @@ def memory_of(block: Tensor) -> memoryview:
     return memoryview((ctypes.c_ubyte * block.nbytes).from_address(block.data_ptr()))
 
 
-def blocks_of(tensor: Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes in row-major order. Each block is valid until the next is asked for."""
+def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
+    """A tensor's values in row-major order, as flat and contiguous tensors in host memory."""
     flat, length = tensor.detach().reshape(-1), BLOCK_BYTES // tensor.itemsize
     for start in range(0, len(flat), length):
-        block = flat[start : start + length].cpu().resolve_conj().resolve_neg().contiguous()
-        yield memory_of(block)
+        yield flat[start : start + length].cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def checksums_of(tensor: Tensor) -> str:
-    return "".join(map(checksum, blocks_of(tensor)))
+    return "".join(checksum(memory_of(block)) for block in blocks_of(tensor))
 
 
 def header_of(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> bytes:
@@ -66,34 +74,26 @@ def header_of(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> byte
     return len(text).to_bytes(8, "little") + text
 
 
-@contextmanager
-def durably(path: Path) -> Iterator[BinaryIO]:
-    """A new file that is on the disk when the block ends. An error names it, as a failed write does not."""
-    try:
-        with path.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), error.filename or str(path)) from error
-
-
-def sync_folder(folder: Path) -> None:
-    """Put the folder's list of names on the disk."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class Reader:
     """One step's files. Every byte that it hands out has passed its checksum."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, ranks: int | None = None) -> None:
+        """Told how many `ranks` read, it holds the files open until it exits, safe from a prune."""
         self.folder = folder
         self.manifest = read_manifest(folder)
         self._checked: set[str] = set()
+        self._held: dict[str, BufferedReader] = {}
+        if ranks and ranks * len(self.manifest.files) <= MAX_OPEN_FILES:
+            for name in self.manifest.files:
+                with suppress(Damaged, OSError):  # That matters only if the file is needed.
+                    self._held[name] = self._open_file(name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
 
     def read_into(self, out: Tensor, name: str, stored: Stored, start: int = 0) -> None:
         """Fill flat, contiguous `out` with a stored tensor's elements from `start` on."""
@@ -143,15 +143,21 @@ class Reader:
     @contextmanager
     def _open(self, name: str) -> Iterator[BufferedReader]:
         path, expected = self.folder / name, self.manifest.files[name]
-        if name not in self._checked and (size := size_of(path)) != expected.bytes:
-            problem = "truncated" if size < expected.bytes else "damaged"
-            raise Damaged(f"{path} is {problem}: it has {size} bytes, not {expected.bytes}")
         try:
-            with path.open("rb") as file:
+            with ExitStack() as stack:
+                file = self._held.get(name) or stack.enter_context(self._open_file(name))
                 if name not in self._checked:
+                    file.seek(0)
                     if checksum(file.read(expected.header_bytes)) != expected.header_crc32:
                         raise Damaged(f"{path} is damaged: the checksum of its header does not match")
                     self._checked.add(name)
                 yield file
         except OSError as error:
-            raise Damaged(f"{path} cannot be read: {error.strerror}") from error
+            raise unreadable(path, error) from error
+
+    def _open_file(self, name: str) -> BufferedReader:
+        path, expected = self.folder / name, self.manifest.files[name].bytes
+        if name not in self._checked and (size := size_of(path)) != expected:
+            problem = "truncated" if size < expected else "damaged"
+            raise Damaged(f"{path} is {problem}: it has {size} bytes, not {expected}")
+        return path.open("rb")

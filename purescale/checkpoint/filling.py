@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from purescale.checkpoint.files import Reader
-from purescale.checkpoint.manifest import Scalar, Stored
+from purescale.checkpoint.manifest import Scalar, Stored, describe
 from purescale.checkpoint.naming import NamedTree, is_within, names_in
+from purescale.checkpoint.omissions import left_over
 from purescale.comm import Backend
 from purescale.trees.outline import PyTree, join
 from purescale.trees.ownership import empty_like, is_adoptable, release
@@ -28,15 +29,14 @@ class Filler:
         self._tensors: dict[tuple[int, str], Tensor] = {}
         for path, node in like.nodes:
             self._match(path, node)
-        if strict:
-            self._require_whole()
+        if strict and (name := left_over(like, reader.manifest)) is not None:
+            raise self._misfit(f"it also has {name!r}. To leave that out, pass strict=False")
 
     def fill(self, donate: bool) -> PyTree:
-        try:
+        """With `donate`, the caller must `consume` the tree afterwards."""
+        # What is made in inference mode could never be trained.
+        with torch.inference_mode(False), torch.no_grad():
             return self._like.rebuild(self._read(path, node, donate) for path, node in self._like.nodes)
-        finally:
-            donated: PyTree = [node for _, node in self._like.nodes] if donate else []
-            release(*(x for x in optree.tree_leaves(donated) if type(x) is Tensor and not x.is_meta))
 
     def _match(self, path: str, like: Sharded | Params | Tensor | Scalar) -> None:
         if isinstance(like, Sharded):
@@ -55,14 +55,14 @@ class Filler:
         else:
             value = self._find((path,))[1]
             if isinstance(value, Stored):
-                raise self._misfit(f"{path!r} is {_describe(value)} there, and {like!r} here")
+                raise self._misfit(f"{path!r} is {describe(value)} there, and {like!r} here")
             self._scalars[path] = value
 
     def _match_tensor(self, names: Sequence[str], shape: tuple[int, ...], dtype: torch.dtype) -> str:
         name, stored = self._find(names)
         if not isinstance(stored, Stored) or (stored.shape, stored.dtype) != (shape, dtype):
-            wanted = _describe(Stored(dtype, shape))
-            raise self._misfit(f"{name!r} is {_describe(stored)} there, and {wanted} here")
+            wanted = describe(Stored(dtype, shape))
+            raise self._misfit(f"{name!r} is {describe(stored)} there, and {wanted} here")
         self._sources[names[0]] = name, stored
         return name
 
@@ -96,7 +96,8 @@ class Filler:
     def _allocate(self, like: Tensor, donate: bool) -> Tensor:
         if like.is_meta:
             return torch.empty(like.shape, dtype=like.dtype, device=self._backend.device)
-        return like.detach() if donate and is_adoptable(like) else empty_like(like)
+        is_reusable = donate and not like.is_inference() and is_adoptable(like)
+        return like.detach() if is_reusable else empty_like(like)
 
     def _find(self, names: Sequence[str]) -> tuple[str, Stored | Scalar]:
         """This rank's copy of the entry that has any of a tied weight's names."""
@@ -117,17 +118,9 @@ class Filler:
             )
         return present[0], entry.copies[self._backend.rank]
 
-    def _require_whole(self) -> None:
-        asked = self._like.top_level()
-        for names, _ in self._reader.manifest.entries:
-            if self._like.names.isdisjoint(names):
-                for name in names:
-                    if any(is_within(name, path) for path in asked):
-                        raise self._misfit(f"it also has {name!r}. To leave that out, pass strict=False")
-
     def _misfit(self, reason: str) -> ValueError:
         return ValueError(f"the tree does not fit the checkpoint in {self._reader.folder}: {reason}")
 
 
-def _describe(value: Stored | Scalar) -> str:
-    return f"a {value.dtype} tensor of shape {value.shape}" if isinstance(value, Stored) else repr(value)
+def consume(like: PyTree) -> None:
+    release(*(x for x in optree.tree_leaves(like) if type(x) is Tensor and not x.is_meta))

@@ -1,158 +1,114 @@
-"""A directory of steps: finding them, and adding and deleting them so that a kill leaves each one whole."""
+"""What a run's folder holds. A step is complete when its manifest is there; nothing here writes."""
 
 import os
 import re
-import secrets
-import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from purescale.checkpoint.agreement import Damaged
-from purescale.checkpoint.files import durably, sync_folder
-from purescale.checkpoint.manifest import DATA_FILE, MANIFEST, read_manifest
+from purescale.checkpoint.manifest import DATA_FILE, MANIFEST, Damaged, read_manifest
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
-_UNFINISHED = re.compile(r"\.unfinished-(?P<step>[0-9]+)-(?P<process>[0-9a-f]+)-[0-9a-f]{8}")
-_DELETED = re.compile(r"\.deleted-[0-9a-f]{16}")
-_IMPORTED = secrets.token_hex(4)
+SAVING = re.compile(r"\.saving-(?P<token>[0-9a-f]{8})")
+"""Marks a save in progress. The manifest is written into it."""
+DELETING = re.compile(r"\.deleting-(?P<token>[0-9a-f]{8})")
+"""Marks the data files with that token as no part of a step, unless the manifest lists them."""
 
 
-def _this_process() -> str:
-    return f"{_IMPORTED}{os.getpid():x}"
+class StepFolder(NamedTuple):
+    """A step's folder, as it was when it was listed."""
+
+    step: int
+    path: Path
+    names: list[str] | None
+    """None if it cannot be listed."""
+    is_link: bool
+
+    @property
+    def is_complete(self) -> bool:
+        return MANIFEST in (self.names or ())
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it is ours to pass over and to clear. What a link points to never is."""
+        if self.names is None or self.is_link or self.is_complete:
+            return False
+        return not self.names or bool(self.marks(SAVING) or self.marks(DELETING))
+
+    @property
+    def may_hold_a_checkpoint(self) -> bool:
+        """False for a folder of the user's own files. A copy in progress has our names within its own."""
+        if self.names is None or self.is_link:
+            return True
+        return not self.is_unfinished and any(MANIFEST in n or DATA_FILE.search(n) for n in self.names)
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether its owner took away the right to write, which root and an unlink would not notice."""
+        paths = [self.path, *[self.path / MANIFEST] * self.is_complete]
+        may_write = os.access(self.path, os.W_OK, effective_ids=True)
+        return not may_write or any(not path.stat().st_mode & 0o222 for path in paths)
+
+    def marks(self, kind: re.Pattern[str]) -> list[re.Match[str]]:
+        return [mark for name in self.names or () if name[0] == "." and (mark := kind.fullmatch(name))]
 
 
-def folder_of(directory: str | os.PathLike[str]) -> Path:
-    """The path that a user gave. A URL would silently become a local folder, such as "s3:"."""
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", os.fspath(directory)):
-        raise ValueError(f"{directory} is a URL: give a folder on a mounted file system, and copy from there")
-    return Path(directory).expanduser()
-
-
-def step_folder(directory: Path, step: int) -> Path:
+def step_path(directory: Path, step: int) -> Path:
     return directory / f"step-{step}"
 
 
-def is_step(folder: Path) -> bool:
-    """Whether the folder holds any file of a checkpoint. A step that lost some is damaged, not absent."""
-    return folder.is_dir() and any(_has_our_name(name) for name in os.listdir(folder))
+def look_at(directory: Path, step: int) -> StepFolder | None:
+    """The step's folder, unless there is none."""
+    path = step_path(directory, step)
+    is_link, names = os.path.islink(path), None
+    try:
+        names = os.listdir(path)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not is_link:
+            return None
+    return StepFolder(step, path, names, is_link)
+
+
+def scan(directory: Path) -> list[StepFolder]:
+    """Every step's folder, oldest first, the unfinished ones included."""
+    numbers = _numbers(directory)
+    while True:
+        found = [folder for step in numbers if (folder := look_at(directory, step))]
+        if found and found[-1].step == numbers[-1] and found[-1].is_complete:
+            return found
+        # A run that is saving may have pruned all that was listed, once a step that was not listed appeared.
+        listed, numbers = set(numbers), _numbers(directory)
+        if listed.issuperset(numbers):
+            return found
 
 
 def find_steps(directory: Path) -> dict[int, Path]:
-    """The finished steps' folders, oldest first. A step's own folder is a directory of that one step."""
-    if not directory.exists():
-        return {}
-    if not directory.is_dir():
-        raise ValueError(f"{directory} is a file: give the folder that save was given")
-    matches = filter(None, map(_STEP.fullmatch, os.listdir(directory)))
-    folders = {step: step_folder(directory, step) for step in sorted(int(match[1]) for match in matches)}
-    steps = {step: folder for step, folder in folders.items() if is_step(folder)}
-    if not steps and _has_data(directory):
+    """The steps' folders, oldest first, those that cannot be read included: none is skipped in silence.
+
+    A step's own folder is a directory of that one step.
+    """
+    steps = {folder.step: folder.path for folder in scan(directory) if not folder.is_unfinished}
+    if not steps and is_one_step(directory):
         return {read_manifest(directory).step: directory}
     return steps
 
 
-def begin(directory: Path, step: int) -> Path:
-    """Make the hidden folder in which a step is put together, and clear what killed runs left."""
-    if directory in find_steps(directory).values():
-        raise ValueError(f"{directory} is one step's folder: save into the folder above it")
-    for folder in [folder for folder in (directory, *directory.parents) if not folder.exists()][::-1]:
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
-    for name in os.listdir(directory):
-        unfinished = _UNFINISHED.fullmatch(name)
-        if unfinished and unfinished["process"] == _this_process():
-            if int(unfinished["step"]) == step:
-                raise ValueError(f"step {step} is still being saved to {directory}: wait for that save first")
-        elif unfinished or _DELETED.fullmatch(name):
-            discard(directory / name)
-    staging = directory / f".unfinished-{step}-{_this_process()}-{secrets.token_hex(4)}"
+def is_one_step(directory: Path) -> bool:
+    with suppress(FileNotFoundError, Damaged):
+        return any(map(DATA_FILE.fullmatch, os.listdir(directory))) or bool(read_manifest(directory))
+    return False
+
+
+def _numbers(directory: Path) -> list[int]:
     try:
-        (staging / "step").mkdir(parents=True)
-    except OSError:
-        discard(staging)
-        raise
-    return staging
-
-
-def publish(staging: Path, step: int, manifest: bytes) -> None:
-    """Make the files in `staging` the step, with one rename. If this raises, the step is as it was."""
-    new, target = staging / "step", step_folder(staging.parent, step)
-    with durably(new / MANIFEST) as file:
-        file.write(manifest)
-    sync_folder(new)
-    if target.exists():
-        _replace(staging, target)
-        return
-    new.rename(target)
-    try:
-        sync_folder(target.parent)
-    except OSError:
-        target.rename(new)
-        raise
-
-
-def _replace(staging: Path, target: Path) -> None:
-    """No save shares a data file's name with another, so the manifest's rename switches between them."""
-    new, previous = staging / "step", staging / "previous.json"
-    stale = [name for name in os.listdir(target) if DATA_FILE.fullmatch(name)]
-    fresh = [name for name in os.listdir(new) if name != MANIFEST]
-    had_manifest, switched = (target / MANIFEST).exists(), False
-    if had_manifest:
-        with durably(previous) as file:
-            file.write((target / MANIFEST).read_bytes())
-    try:
-        for name in fresh:
-            (new / name).rename(target / name)
-        sync_folder(target)
-        (new / MANIFEST).replace(target / MANIFEST)
-        switched = True
-        sync_folder(target)
-    except OSError:
-        if switched and had_manifest:
-            previous.replace(target / MANIFEST)  # If this fails too, the new step stays, and is whole.
-        elif switched:
-            (target / MANIFEST).unlink()
-        for name in fresh:
-            (target / name).unlink(missing_ok=True)
-        raise
-    for name in stale:
-        with suppress(OSError):  # The step is saved, and the next deletion of it takes these too.
-            (target / name).unlink()
-
-
-def prune(directory: Path, step: int, keep: int) -> None:
-    """Delete the steps before `step`, all but the newest `keep - 1`."""
-    earlier = [folder for number, folder in reversed(find_steps(directory).items()) if number < step]
-    # Without a manifest that we can read, a folder is neither known to be ours nor worth counting.
-    ours = [folder for folder in earlier if not folder.is_symlink() and _is_ours(folder)]
-    for folder in ours[keep - 1 :]:
-        names = os.listdir(folder)
-        if all(map(_has_our_name, names)):
-            discard(folder)
-            continue
-        for name in [*filter(DATA_FILE.fullmatch, names), MANIFEST]:
-            (folder / name).unlink(missing_ok=True)
-
-
-def discard(folder: Path) -> None:
-    """Delete a folder of ours. It is renamed first, so that nobody finds or publishes half of it."""
-    hidden = folder.with_name(f".deleted-{secrets.token_hex(8)}")
-    with suppress(FileNotFoundError):
-        folder.rename(hidden)
-    shutil.rmtree(hidden, ignore_errors=True)
-
-
-def _has_our_name(name: str) -> bool:
-    return name == MANIFEST or bool(DATA_FILE.fullmatch(name))
-
-
-def _has_data(folder: Path) -> bool:
-    return any(map(DATA_FILE.fullmatch, os.listdir(folder))) or _is_ours(folder)
-
-
-def _is_ours(folder: Path) -> bool:
-    try:
-        read_manifest(folder)
-    except Damaged:
-        return False
-    return True
+        names = os.listdir(directory)
+    except NotADirectoryError:
+        raise ValueError(f"{directory} is a file, or within one: give a folder for checkpoints") from None
+    except FileNotFoundError:
+        for path in (directory, *directory.parents):
+            if path.is_symlink() and not path.exists():
+                raise ValueError(
+                    f"{path} is a link to {path.readlink()}, which is not there: mount or make that folder"
+                ) from None
+        return []
+    return sorted(int(match[1]) for match in map(_STEP.fullmatch, names) if match)

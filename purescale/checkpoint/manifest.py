@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import stat
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from purescale.checkpoint.agreement import Damaged
-
 FORMAT = "purescale-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
-DATA_FILE = re.compile(r"rank-[0-9]+-[0-9a-f]{8}\.safetensors")
+DATA_FILE = re.compile(r"rank-[0-9]+-(?P<token>[0-9a-f]{8})\.safetensors")
 MAX_MANIFEST_BYTES = 1 << 30
 
 SAFETENSORS_TYPES = {
@@ -43,6 +42,10 @@ SAFETENSORS_TYPES = {
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*SAFETENSORS_TYPES, torch.complex128)}
 
 Scalar: TypeAlias = bool | int | float | str | None
+
+
+class Damaged(ValueError):
+    """A checkpoint's files are not as they were written, or cannot be read."""
 
 
 class Slice(NamedTuple):
@@ -84,6 +87,10 @@ class Manifest:
     block_bytes: int
     files: dict[str, File]
     entries: tuple[Entry, ...]
+    parts: tuple[str, ...] | None
+    """The tree's top-level entries that are not leaves. None if the writer did not say."""
+    crc32: str = ""
+    """Of a manifest that was read."""
 
     @cached_property
     def by_name(self) -> dict[str, Entry]:
@@ -92,6 +99,10 @@ class Manifest:
 
 def checksum(data: bytes | memoryview) -> str:
     return f"{zlib.crc32(data):08x}"
+
+
+def describe(value: Stored | Scalar) -> str:
+    return f"a {value.dtype} tensor of shape {value.shape}" if isinstance(value, Stored) else repr(value)
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -104,6 +115,7 @@ def encode(manifest: Manifest) -> bytes:
         "ranks": manifest.ranks,
         "block_bytes": manifest.block_bytes,
         "files": {name: file._asdict() for name, file in manifest.files.items()},
+        "parts": manifest.parts,
     }
     entries = [_encode_entry(entry) for entry in manifest.entries]
     head["crc32"] = _checksum_of(head | {"entries": entries})
@@ -125,6 +137,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{path} has {size} bytes, and a manifest has at most {MAX_MANIFEST_BYTES}")
     try:
         data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: it is not JSON ({error})") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
@@ -134,14 +148,15 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} has format version {data['version']}, and this purescale reads versions up to "
             f"{VERSION}: upgrade purescale"
         )
-    if data.pop("crc32", None) != _checksum_of(data):
+    if (crc32 := data.pop("crc32", None)) != _checksum_of(data):
         raise Damaged(f"{path} is damaged or was edited: its checksum does not match")
     try:
         files = {
             name: File._make(file[field] for field in File._fields) for name, file in data["files"].items()
         }
         entries = tuple(_decode_entry(entry) for entry in data["entries"])
-        manifest = Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries)
+        parts = tuple(map(str, data["parts"])) if "parts" in data else None
+        manifest = Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries, parts, crc32)
         _check(manifest)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         reason = error if isinstance(error, ValueError) else repr(error)
@@ -151,9 +166,20 @@ def read_manifest(folder: Path) -> Manifest:
 
 def size_of(path: Path) -> int:
     """The size of one of a checkpoint's files."""
-    if not path.is_file():
-        raise Damaged(f"{path} is missing")
-    return path.stat().st_size
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise Damaged(f"{path} is not a file")
+    return status.st_size
+
+
+def unreadable(path: Path, error: OSError) -> Damaged:
+    if not isinstance(error, FileNotFoundError):
+        return Damaged(f"{path} cannot be read: {error.strerror}")
+    link = f" ({path.parent} is a link to {path.parent.readlink()})" if path.parent.is_symlink() else ""
+    return Damaged(f"{path} is missing{link}")
 
 
 def encode_scalar(value: Scalar) -> dict[str, Any]:
@@ -167,11 +193,11 @@ def _checksum_of(data: dict[str, Any]) -> str:
 
 
 def _encode_entry(entry: Entry) -> dict[str, Any]:
-    copies = [_encode_copy(copy) for copy in entry.copies]
+    copies = [encode_copy(copy) for copy in entry.copies]
     return {"names": entry.names} | (copies[0] if len(copies) == 1 else {"by_rank": copies})
 
 
-def _encode_copy(copy: Stored | Scalar) -> dict[str, Any]:
+def encode_copy(copy: Stored | Scalar) -> dict[str, Any]:
     if not isinstance(copy, Stored):
         return encode_scalar(copy)
     slices = [piece._asdict() for piece in copy.slices]
@@ -179,10 +205,10 @@ def _encode_copy(copy: Stored | Scalar) -> dict[str, Any]:
 
 
 def _decode_entry(data: dict[str, Any]) -> Entry:
-    return Entry(tuple(data["names"]), tuple(_decode_copy(copy) for copy in data.get("by_rank", [data])))
+    return Entry(tuple(data["names"]), tuple(decode_copy(copy) for copy in data.get("by_rank", [data])))
 
 
-def _decode_copy(data: dict[str, Any]) -> Stored | Scalar:
+def decode_copy(data: dict[str, Any]) -> Stored | Scalar:
     if "float" in data:
         return float(data["float"])
     if "value" not in data:

@@ -1,6 +1,7 @@
 """The names under which a tree's leaves are stored. No name depends on a layout."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,22 @@ class NamedTree:
                     raise ValueError(f"two leaves of the tree have the name {name!r}; rename one of them")
                 self.names.add(name)
 
-    def top_level(self) -> list[str]:
+    @cached_property
+    def top_level(self) -> set[str]:
         """The paths of the tree's top-level entries. Parameters at the root count as one, named ""."""
         root = self._numbered
         if optree.tree_is_leaf(root):
-            return [""]
-        return [str(key) for key in getattr(root, "_fields", optree.tree_flatten_one_level(root)[2])]
+            return {""}
+        return {str(key) for key in getattr(root, "_fields", optree.tree_flatten_one_level(root)[2])}
+
+    @cached_property
+    def parts(self) -> tuple[str, ...]:
+        """Those of the top-level entries that have names within them, unlike the keys of a state dict."""
+        return tuple(sorted(self.top_level - self.names - {""}))
+
+    @property
+    def is_tuple(self) -> bool:
+        return isinstance(self._numbered, tuple)
 
     def rebuild(self, nodes: Iterable[Any]) -> PyTree:
         """The tree with other nodes, given in the order of `self.nodes`."""

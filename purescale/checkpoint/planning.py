@@ -1,5 +1,7 @@
 """What a save holds, and which rank writes which slice."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -8,9 +10,10 @@ import torch
 from torch import Tensor
 
 from purescale.checkpoint.files import checksums_of
-from purescale.checkpoint.manifest import Entry, Scalar, Stored, encode_scalar
+from purescale.checkpoint.manifest import Entry, Scalar, Stored, decode_copy, encode_copy, encode_scalar
 from purescale.checkpoint.naming import NamedTree, names_in
 from purescale.comm import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.trees.layout import Bucket, Layout
 from purescale.trees.outline import PyTree
 from purescale.trees.params import Params
@@ -37,7 +40,7 @@ class Claim(NamedTuple):
     names: tuple[str, ...]
     value: Stored | Scalar
     """Without slices. Of a sharded parameter on another pipeline device, only the shape is known."""
-    fingerprint: Hashable
+    fingerprint: str
     """Equal on ranks whose values are equal."""
     sharded: bool = False
     held: bool = True
@@ -52,7 +55,8 @@ class Holdings:
         self._whole: dict[str, Tensor] = {}
         self._first_names: dict[Hashable, str] = {}
         self._sharded: list[tuple[str, Sharded]] = []
-        for path, node in NamedTree(tree).nodes:
+        self.tree = NamedTree(tree)
+        for path, node in self.tree.nodes:
             if isinstance(node, Sharded):
                 self._add_sharded(path, node)
             elif isinstance(node, Params):
@@ -120,8 +124,26 @@ class Holdings:
         self._sharded.append((path, node))
 
 
-def entries_of(claims: Sequence[dict[str, Claim]]) -> list[Entry]:
-    """The entries, still without slices, that all ranks' claims add up to."""
+def agree_on_entries(own: dict[str, Claim], backend: Backend) -> list[Entry]:
+    """The entries, still without slices, that all ranks' claims add up to. Equal claims are not sent."""
+    if backend.size > 1:
+        encoded = [claim._replace(value=encode_copy(claim.value)) for claim in own.values()]  # type: ignore[arg-type]
+        digests = all_gather_json(backend.group, hashlib.sha256(json.dumps(encoded).encode()).hexdigest())
+        if len(set(digests)) > 1:
+            is_first = digests.index(digests[backend.rank]) == backend.rank
+            sent = all_gather_json(backend.group, encoded if is_first else None)
+            claims = {
+                digest: {
+                    names[0]: Claim(tuple(names), decode_copy(value), *rest) for names, value, *rest in theirs
+                }
+                for digest, theirs in zip(digests, sent, strict=True)
+                if theirs is not None
+            }
+            return _entries_of([claims[digest] for digest in digests])
+    return [Entry(claim.names, (claim.value,)) for claim in own.values()]
+
+
+def _entries_of(claims: Sequence[dict[str, Claim]]) -> list[Entry]:
     for rank, theirs in enumerate(claims):
         if strays := sorted(theirs.keys() ^ claims[0].keys()):
             raise ValueError(

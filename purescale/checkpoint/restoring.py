@@ -2,36 +2,51 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from purescale.checkpoint.agreement import Damaged, checked_backend, on_every_rank, on_first_rank
+from purescale.checkpoint.arguments import Location, agreed, checked_backend
 from purescale.checkpoint.files import Reader
-from purescale.checkpoint.filling import Filler
-from purescale.checkpoint.folders import find_steps, folder_of
-from purescale.checkpoint.manifest import Stored
+from purescale.checkpoint.filling import Filler, consume
+from purescale.checkpoint.folders import find_steps
+from purescale.checkpoint.manifest import MANIFEST, Damaged, Stored
 from purescale.checkpoint.naming import NamedTree
-from purescale.checkpoint.saving import as_count
+from purescale.checkpoint.omissions import listed
 from purescale.comm import Backend
+from purescale.comm.agreement import on_every_rank, on_first_rank, raising_together
 from purescale.comm.backend import local_backend
 from purescale.trees.outline import PyTree
 
+T = TypeVar("T")
+ATTEMPTS = 20
+"""How often a reader starts over because a run that is saving took its step away."""
 
-def latest_step(directory: str | os.PathLike[str], backend: Backend | None = None) -> int | None:
-    """The newest step that was saved to its end, or None. Every rank calls this, and gets the same answer.
 
-    A step that was damaged afterwards still counts, so that `restore` reports it.
+class Read(NamedTuple, Generic[T]):
+    result: T
+    step: int
+    steps: list[int]
+
+
+def latest_step(directory: Location, backend: Backend | None = None) -> int | None:
+    """The newest step, or None. Every rank calls this, and gets the same answer.
+
+    A save that has not ended is passed over. Any other step counts, even if it is damaged or has no manifest,
+    so that `restore` reports it.
+
+    Raises:
+        ValueError: On every rank, if the ranks do not find the same steps.
     """
-    folder = folder_of(directory)
-    return on_first_rank(checked_backend(backend), lambda: max(find_steps(folder), default=None))
+    backend = checked_backend(backend)
+    return max(_survey(agreed(backend, directory, None)[0], backend), default=None)
 
 
 def restore(
-    directory: str | os.PathLike[str],
+    directory: Location,
     like: PyTree,
     backend: Backend | None = None,
     *,
@@ -41,13 +56,14 @@ def restore(
 ) -> tuple[PyTree, int]:
     """Read a checkpoint into a new tree that is laid out as `like`, and return it with its step.
 
-    Every rank calls this, and reads only what it needs. The checkpoint may come from any layout.
+    Every rank calls this, and reads only what it needs. The checkpoint may come from any layout, and a run
+    may be saving to the folder meanwhile.
 
     Args:
         directory: The folder that `save` was given, or one step's folder.
         like: Gives names, shapes, types, devices and sharding. It may leave out top-level entries of the
-            saved tree. Meta tensors are restored to the backend's device. Any number, string,
-            boolean or None stands for the saved one.
+            saved tree, but no part of a model. Meta tensors are restored to the backend's device. Any number,
+            string, boolean or None stands for the saved one.
         backend: The ranks that restore together; None for one process.
         step: By default the newest.
         strict: With False, `like` may leave out anything, such as some of a model's layers.
@@ -60,76 +76,130 @@ def restore(
             another number of ranks.
     """
     backend = checked_backend(backend)
-    # Results stay in these lists, so that they are not sent to the other ranks.
-    fillers, restored = [], []
-    with reading(directory, backend, step) as (step, reader):
-        on_every_rank(backend, lambda: fillers.append(Filler(reader(), NamedTree(like), backend, strict)))
-        on_every_rank(backend, lambda: restored.append(fillers.pop().fill(donate)))
-    return restored.pop(), step
+    written_to = False
+
+    def fill(reader: Reader) -> PyTree:
+        nonlocal written_to
+        filler = raising_together(backend, lambda: Filler(reader, NamedTree(like), backend, strict))
+        written_to = donate
+        return raising_together(backend, lambda: filler.fill(donate), kinds=[Damaged])
+
+    try:
+        return read_step(directory, backend, step, fill)[:2]
+    finally:
+        if written_to:
+            consume(like)
 
 
-def contents(directory: str | os.PathLike[str], *, step: int | None = None) -> dict[str, Any]:
+def contents(directory: Location, *, step: int | None = None) -> dict[str, Any]:
     """What a checkpoint holds, by name, without reading its tensors: a meta tensor or the value itself.
 
-    Tied names give one tensor. A value that differs by rank gives a list with one item for each rank. The
-    rest of the result serves as `like` for `restore`.
+    Tied names give one tensor. A value that differs by rank gives a list with one item for each rank. Any of
+    the other items serve as `like` for `restore`.
     """
-    with reading(directory, local_backend(), step) as (_, reader):
-        entries = reader().manifest.entries
+    return read_step(directory, local_backend(), step, contents_of).result
+
+
+def contents_of(reader: Reader) -> dict[str, Any]:
     listing: dict[str, Any] = {}
-    for names, copies in entries:
+    for names, copies in reader.manifest.entries:
         values = [
-            torch.empty(copy.shape, dtype=copy.dtype, device="meta") if isinstance(copy, Stored) else copy
-            for copy in copies
+            listed(torch.empty(c.shape, dtype=c.dtype, device="meta")) if isinstance(c, Stored) else c
+            for c in copies
         ]
         listing |= dict.fromkeys(names, values[0] if len(values) == 1 else values)
     return listing
 
 
-def choose_step(
-    directory: str | os.PathLike[str], backend: Backend, step: int | None
-) -> tuple[dict[int, Path], int]:
-    """All steps' folders as rank 0 sees them, and the step to read."""
-    folder = folder_of(directory)
-    asked = on_every_rank(backend, lambda: None if step is None else as_count("step", step, least=0))
-    if len(set(asked)) > 1:
-        raise ValueError(f"every rank must restore one step, but they asked for {asked}")
-    found = on_first_rank(backend, lambda: {n: p.relative_to(folder) for n, p in find_steps(folder).items()})
-    if not found:
-        raise ValueError(f"there is no checkpoint in {folder}")
-    chosen = max(found) if asked[0] is None else asked[0]
-    if chosen not in found:
-        raise ValueError(f"there is no step {chosen} in {folder}, whose newest are {list(found)[-5:]}")
-    return {number: folder / path for number, path in found.items()}, chosen
+def read_step(
+    directory: Location, backend: Backend, step: int | None, work: Callable[[Reader], T]
+) -> Read[T]:
+    """Run `work` on a step, on every rank. It starts over if the step is pruned or replaced meanwhile.
+
+    `work` must raise `Damaged` on all ranks or on none. That is reported with the last good step.
+    """
+    folder, asked = agreed(backend, directory, step)
+    for _ in range(ATTEMPTS):
+        steps = _survey(folder, backend)
+        if not steps:
+            raise ValueError(f"there is no checkpoint in {folder}")
+        chosen = max(steps) if asked is None else asked
+        if chosen not in steps:
+            raise ValueError(f"there is no step {chosen} in {folder}, whose newest are {list(steps)[-5:]}")
+        identity = _identity(steps[chosen]) if backend.rank == 0 else None
+        try:
+            with _opened(steps[chosen], chosen, backend) as reader:
+                return Read(work(reader), chosen, list(steps))
+        except Damaged as error:
+            if on_first_rank(backend, partial(_is_unchanged, folder, chosen, identity)):
+                raise ValueError(f"{error}. {_way_out(steps, chosen, backend)}") from None
+    raise ValueError(
+        f"{ATTEMPTS} times over, a step in {folder} was deleted or replaced before it could be read: let the "
+        "run that saves there keep more steps"
+    )
+
+
+def unshared(folder: Path) -> ValueError:
+    return ValueError(
+        f"{folder} is not the same folder on every rank: give all ranks one on a shared file system"
+    )
+
+
+def _survey(folder: Path, backend: Backend) -> dict[int, Path]:
+    """The steps that rank 0 finds, once the others have seen the newest of them too."""
+
+    def find() -> list[tuple[int, str]]:
+        return [(step, str(path.relative_to(folder))) for step, path in find_steps(folder).items()]
+
+    def sees_the_same() -> bool:
+        return os.path.lexists(folder / found[-1][1]) if found else not find_steps(folder)
+
+    found = on_first_rank(backend, find)
+    while backend.size > 1 and not all(on_every_rank(backend, sees_the_same)):
+        before, found = found, on_first_rank(backend, find)
+        if found == before:  # Else a save came between the two looks.
+            raise unshared(folder)
+    return {step: folder / path for step, path in found}
 
 
 @contextmanager
-def reading(
-    directory: str | os.PathLike[str], backend: Backend, step: int | None
-) -> Iterator[tuple[int, Callable[[], Reader]]]:
-    """The step to read, and a function that opens it. Damage raises with the last good step."""
-    steps, step = choose_step(directory, backend, step)
-    try:
-        yield step, partial(_open_step, steps, step)
-    except Damaged as error:
-        raise ValueError(f"{error}. {_way_out(steps, step, backend)}") from None
+def _opened(path: Path, step: int, backend: Backend) -> Iterator[Reader]:
+    """The step, once all ranks have read the same manifest."""
+    with ExitStack() as stack:
+        readers: list[Reader] = []
+
+        def open_step() -> str:
+            readers.append(reader := stack.enter_context(Reader(path, ranks=backend.size)))
+            if reader.manifest.step != step:
+                raise Damaged(f"{path} holds step {reader.manifest.step}: give the folder its own name back")
+            return reader.manifest.crc32
+
+        if len(set(on_every_rank(backend, open_step, kinds=[Damaged]))) > 1:
+            raise Damaged(str(unshared(path)))
+        yield readers.pop()
 
 
-def _open_step(steps: dict[int, Path], step: int) -> Reader:
-    reader = Reader(steps[step])
-    if reader.manifest.step != step:
-        raise Damaged(f"{steps[step]} holds step {reader.manifest.step}: give the folder its own name back")
-    return reader
+def _identity(path: Path) -> bytes | None:
+    """The start of the manifest, whose file names or checksum change when the step is replaced."""
+    with suppress(OSError):
+        if (path / MANIFEST).is_file():
+            with (path / MANIFEST).open("rb") as file:
+                return file.read(1024)
+    return None
+
+
+def _is_unchanged(folder: Path, step: int, identity: bytes | None) -> bool:
+    path = find_steps(folder).get(step)
+    return path is not None and _identity(path) == identity
 
 
 def _way_out(steps: dict[int, Path], step: int, backend: Backend) -> str:
     """Names the newest earlier step that passes all its checksums."""
-
-    def verify(earlier: int) -> None:
-        _open_step(steps, earlier).verify(backend.rank, backend.size)
-
     for earlier in sorted((number for number in steps if number < step), reverse=True):
-        with suppress(Damaged, OSError):
-            on_every_rank(backend, partial(verify, earlier))
-            return f"The last good step is {earlier}: ask for step={earlier}, or move {steps[step]} away"
+        with suppress(Damaged, OSError), _opened(steps[earlier], earlier, backend) as reader:
+            on_every_rank(backend, partial(reader.verify, backend.rank, backend.size), kinds=[Damaged])
+            return (
+                f"The last good step is {earlier}: ask for step={earlier} to read it, and move {steps[step]} "
+                "and other later steps away to train on from it"
+            )
     return f"There is no good step before {step}"

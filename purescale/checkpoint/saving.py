@@ -1,26 +1,28 @@
 """Saving a tree, at once or in the background."""
 
-import operator
-import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any, Literal, overload
+from pathlib import Path
+from typing import Literal, overload
 
 import torch
 
-from purescale.checkpoint import folders
-from purescale.checkpoint.agreement import checked_backend, on_every_rank, on_first_rank
-from purescale.checkpoint.planning import Claim, Holdings, Part, entries_of
+from purescale.checkpoint import committing, keeping
+from purescale.checkpoint.arguments import Location, as_count, checked_backend
+from purescale.checkpoint.folders import scan, step_path
+from purescale.checkpoint.manifest import Entry
+from purescale.checkpoint.planning import Holdings, Part, agree_on_entries
 from purescale.checkpoint.writing import Save
 from purescale.comm import Backend, Handle
+from purescale.comm.agreement import on_every_rank, on_first_rank, raising_together
+from purescale.files import local_path
 from purescale.trees.outline import PyTree
 
 
 @overload
 def save(
-    directory: str | os.PathLike[str],
+    directory: Location,
     tree: PyTree,
     backend: Backend | None,
     *,
@@ -30,7 +32,7 @@ def save(
 ) -> None: ...
 @overload
 def save(
-    directory: str | os.PathLike[str],
+    directory: Location,
     tree: PyTree,
     backend: Backend | None,
     *,
@@ -39,7 +41,7 @@ def save(
     wait: Literal[False],
 ) -> Handle[None]: ...
 def save(
-    directory: str | os.PathLike[str],
+    directory: Location,
     tree: PyTree,
     backend: Backend | None,
     *,
@@ -50,7 +52,7 @@ def save(
     """Save a tree as `directory/step-<step>`, from which any layout can restore it.
 
     Every rank calls this, and writes only its own slices. The step appears whole and synced to disk, or not
-    at all. A step that exists is replaced.
+    at all. The newest step may be saved again, which replaces it.
 
     Args:
         directory: A folder that all ranks share, and that no other run saves to.
@@ -58,12 +60,15 @@ def save(
             value that differs by rank is stored for each rank.
         backend: The ranks that hold the tree; None for one process.
         step: The checkpoint's number, from 0.
-        keep: Once this step is whole, delete earlier ones so that `keep` remain. Later ones are left alone.
+        keep: Once this step is whole, delete earlier ones so that `keep` remain. It spares steps of another
+            model, write-protected ones, and the last finite ones if this one has diverged.
         wait: With False, copy the values, write them in the background and return a handle. The step appears
             as soon as it is written. Every rank must call the handle's `wait()`, which raises any error.
 
     Raises:
         ValueError, TypeError: On every rank, for a leaf that cannot be stored, or if ranks' trees differ.
+            Also if the folder holds a later step (see `checkpoint.rollback`), or if this step is a link, has
+            no manifest, or is one that `keep` would spare.
         OSError: On every rank, if any cannot write. Saved steps are then as they were.
     """
     backend = checked_backend(backend)
@@ -89,16 +94,8 @@ def save(
     return Handle(lambda: _finish(job, backend, future.result))
 
 
-def as_count(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= (count := operator.index(value)) < 1 << 63:
-        raise ValueError(f"{name} must be at least {least} and under 2**63, not {count}")
-    return count
-
-
 def _agree(
-    directory: str | os.PathLike[str],
+    directory: Location,
     tree: PyTree,
     backend: Backend,
     step: int,
@@ -108,29 +105,44 @@ def _agree(
 ) -> tuple[Save, list[Part]]:
     """Check what all ranks want to save before anything is written, and share the writing out."""
     holdings: list[Holdings] = []
-    parts: list[Part] = []
 
-    def describe() -> tuple[tuple[int, int | None], dict[str, Claim]]:
+    def describe() -> tuple[int, int | None]:
+        local_path(directory)
         options = as_count("step", step, least=0), None if keep is None else as_count("keep", keep, least=1)
         holdings.append(Holdings(tree, backend))
-        return options, holdings[0].claims
+        return options
 
-    def take_parts() -> None:
-        for part in holdings[0].parts(entries):
-            values = part.values.detach().to("cpu", copy=True, memory_format=flat) if copy else part.values
-            parts.append(part._replace(values=values))
+    def take_parts() -> list[Part]:
+        parts = holdings[0].parts(entries)
+        return [part._replace(values=_host_copy(part.values)) for part in parts] if copy else parts
 
-    flat = torch.contiguous_format
-    folder = folders.folder_of(directory).absolute()
-    asked, claims = zip(*on_every_rank(backend, describe), strict=True)
+    asked = [tuple(options) for options in on_every_rank(backend, describe)]
     for rank, theirs in enumerate(asked):
         if theirs != asked[0]:
             raise ValueError(f"(step, keep) is {asked[0]} on rank 0 and {theirs} on rank {rank}: give one")
-    step, keep = asked[0]
-    entries = entries_of(claims)
-    on_every_rank(backend, take_parts)
-    staging = folder / on_first_rank(backend, lambda: folders.begin(folder, step).name)
-    return Save(staging, step, keep, backend.size, entries), parts
+    folder, (step, keep) = local_path(directory).absolute(), asked[0]
+    entries = agree_on_entries(holdings[0].claims, backend)
+    parts = raising_together(backend, take_parts)
+    token, replaces = on_first_rank(backend, lambda: _begin(folder, step, entries))
+    return Save(folder, step, token, replaces, keep, backend.size, entries, holdings[0].tree.parts), parts
+
+
+def _host_copy(values: torch.Tensor) -> torch.Tensor:
+    return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _begin(directory: Path, step: int, entries: Sequence[Entry]) -> tuple[str, bool]:
+    """The save's token, and whether it replaces a step. A refusal comes before any change."""
+    folders = scan(directory)
+    keeping.require_newest(directory, folders, step)
+    same = [folder for folder in folders if folder.step == step]
+    for folder in same:
+        keeping.require_replaceable(folder, entries)
+    if not same and (path := step_path(directory, step)).exists():
+        raise ValueError(f"{path} is a file, where the step's folder must go: move it away")
+    committing.make_folder(directory)
+    committing.clear_remains(directory, folders)
+    return committing.begin(directory, step), any(folder.is_complete for folder in same)
 
 
 def _finish(job: Save, backend: Backend, write: Callable[[], bool | None]) -> None:
@@ -139,6 +151,6 @@ def _finish(job: Save, backend: Backend, write: Callable[[], bool | None]) -> No
         if not any(on_every_rank(backend, write)):
             on_first_rank(backend, job.commit)
     except BaseException:
-        with suppress(OSError):
-            folders.discard(job.staging)
+        committing.abandon(job.directory, job.step, job.token)
         raise
+    committing.end(job.token)

@@ -7,75 +7,112 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from purescale.checkpoint import files, folders
+from purescale.checkpoint import committing, files, keeping
+from purescale.checkpoint.folders import step_path
 from purescale.checkpoint.manifest import Entry, File, Manifest, Scalar, Slice, Stored, checksum, encode
 from purescale.checkpoint.planning import Part
+from purescale.checkpoint.superseding import Flaw, flaw_of
+from purescale.files import durably
+
+Receipt = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Save:
     """A save that the ranks have agreed on."""
 
-    staging: Path
+    directory: Path
     step: int
+    token: str
+    replaces: bool
     keep: int | None
     ranks: int
     entries: Sequence[Entry]
+    parts: tuple[str, ...]
 
     def write(self, rank: int, parts: Sequence[Part]) -> None:
         """Put this rank's file on the disk, and then leave a receipt that says what is in it."""
-        if not self.staging.is_dir():
-            raise ValueError(
-                f"{self.staging} is not there: all ranks must save to one folder on a shared file system, "
-                "and no other run may save to it"
-            )
+        self._require_mark()
         own = sorted((part for part in parts if part.written), key=lambda part: -part.values.itemsize)
-        slices, described = [], {}
+        slices, described, flaws = [], {}, []
         if own:
-            name = f"rank-{rank}-{self.staging.name[-8:]}.safetensors"
+            name = f"rank-{rank}-{self.token}.safetensors"
             header = files.header_of(map(_in_header, own))
-            with files.durably(self.staging / "step" / name) as file:
+            with durably(self._folder / name) as file:
                 file.write(header)
                 for part in own:
-                    offset, sums = file.tell(), []
+                    offset, sums, flaw = file.tell(), [], Flaw.NONE
                     for block in files.blocks_of(part.values):
-                        sums.append(checksum(block))
-                        file.write(block)
+                        sums.append(checksum(memory := files.memory_of(block)))
+                        file.write(memory)
+                        if self.replaces or self.keep:
+                            flaw = max(flaw, flaw_of(block))
                     piece = Slice(part.start, part.start + part.values.numel(), name, offset, "".join(sums))
                     slices.append((part.name, part.copy, piece))
+                    flaws += [(part.name, flaw)] if flaw else []
                 described[name] = File(file.tell(), len(header), checksum(header))
         vouched = [(p.name, p.start, files.checksums_of(p.values)) for p in parts if not p.written]
-        draft = self.staging / f"draft-{rank}"
-        with files.durably(draft) as file:
-            file.write(json.dumps({"files": described, "slices": slices, "vouched": vouched}).encode())
-        draft.rename(self.staging / f"receipt-{rank}")
+        receipt = {"files": described, "slices": slices, "vouched": vouched, "flaws": flaws}
+        draft = self._scratch(f"draft-{rank}")
+        draft.write_text(json.dumps(receipt))
+        draft.rename(self._scratch(f"receipt-{rank}"))
 
     def commit_if_last(self) -> bool:
         """Commit, if every rank has written and no other has begun to."""
+        receipts = {self._scratch(f"receipt-{rank}").name for rank in range(self.ranks)}
+        claim = self._scratch("committing")
         try:
-            if sum(name.startswith("receipt-") for name in os.listdir(self.staging)) < self.ranks:
+            if not receipts.issubset(os.listdir(self._folder)):
                 return False
-            (self.staging / "committing").mkdir()
+            claim.touch(exist_ok=False)
         except (FileExistsError, FileNotFoundError):
+            return False
+        if not self._is_marked():  # Another rank has committed, and cleared its claim.
+            claim.unlink(missing_ok=True)
             return False
         self.commit()
         return True
 
     def commit(self) -> None:
         """Publish the step from all ranks' receipts, and only then delete old steps."""
-        folders.publish(self.staging, self.step, encode(self._manifest()))
         try:
-            folders.discard(self.staging)
+            receipts = [json.loads(self._scratch(f"receipt-{n}").read_bytes()) for n in range(self.ranks)]
+            manifest, flaws = self._manifest(receipts), _flaws(receipts)
+            if self.replaces and flaws:
+                keeping.require_no_worse(self._folder, flaws)
+            committing.publish(self.directory, self.step, self.token, encode(manifest))
+        except FileNotFoundError:
+            self._require_mark()
+            raise
+        try:
+            committing.sweep(self.directory, self.step)
             if self.keep is not None:
-                folders.prune(self.staging.parent, self.step, self.keep)
+                keeping.prune(self.directory, manifest, flaws, self.keep)
         except OSError as error:
             warnings.warn(f"step {self.step} is saved, but old files remain: {error}", stacklevel=1)
 
-    def _manifest(self) -> Manifest:
-        receipts = [json.loads((self.staging / f"receipt-{rank}").read_bytes()) for rank in range(self.ranks)]
+    @property
+    def _folder(self) -> Path:
+        return step_path(self.directory, self.step)
+
+    def _scratch(self, name: str) -> Path:
+        return self._folder / f".{name}-{self.token}"
+
+    def _is_marked(self) -> bool:
+        return committing.mark_of(self.directory, self.step, self.token).exists()
+
+    def _require_mark(self) -> None:
+        if not self._is_marked():
+            raise ValueError(
+                f"the save that rank 0 began in {self._folder} is not there: all ranks must save to one "
+                "folder on a shared file system, and no other run may save to it"
+            )
+
+    def _manifest(self, receipts: Sequence[Receipt]) -> Manifest:
         slices: dict[tuple[str, int], list[Slice]] = defaultdict(list)
         for receipt in receipts:
             for name, copy, fields in receipt["slices"]:
@@ -98,7 +135,13 @@ class Save:
             for names, copies in self.entries
         ]
         described = {name: File(*fields) for receipt in receipts for name, fields in receipt["files"].items()}
-        return Manifest(self.step, self.ranks, files.BLOCK_BYTES, described, tuple(entries))
+        return Manifest(self.step, self.ranks, files.BLOCK_BYTES, described, tuple(entries), self.parts)
+
+
+def _flaws(receipts: Sequence[Receipt]) -> dict[str, Flaw]:
+    """The worst of each tensor that has one."""
+    found = [(name, Flaw(flaw)) for receipt in receipts for name, flaw in receipt["flaws"]]
+    return dict(sorted(found, key=lambda pair: pair[1]))
 
 
 def _in_header(part: Part) -> tuple[str, torch.dtype, list[int]]:

@@ -51,14 +51,13 @@ def add_list_flags(parser: ArgumentParser) -> None:
 
 def list_contents(flags: Namespace) -> None:
     """List a folder's steps, and what one of them holds."""
-    from purescale.checkpoint.restoring import choose_step, contents
+    from purescale.checkpoint.restoring import contents_of, read_step
     from purescale.comm.backend import local_backend
 
-    steps, step = choose_step(flags.directory, local_backend(), flags.step)
-    held = contents(flags.directory, step=step)
+    held, step, steps = read_step(flags.directory, local_backend(), flags.step, contents_of)
     if flags.json:
         described = {name: _as_json(value) for name, value in held.items()}
-        print(json.dumps({"steps": list(steps), "step": step, "contents": described}))
+        print(json.dumps({"steps": steps, "step": step, "contents": described}))
         return
     print(f"steps: {', '.join(map(str, steps))}\nstep {step} holds:")
     names = list(map(printable, held))  # They come from a file, and must not steer the terminal.

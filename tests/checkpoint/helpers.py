@@ -1,7 +1,13 @@
 """Trees, layouts and comparisons that the checkpoint tests share."""
 
+import io
 import math
+import os
+import shutil
+import threading
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import optree
 import torch
@@ -65,6 +71,58 @@ def _bytes(tensor):
 def on_disk(directory):
     """Every file's bytes and every folder, by path."""
     return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
+
+
+def put_back(directory, moment):
+    """Make the folder what `on_disk` saw, as a kill at that moment would have left it."""
+    shutil.rmtree(directory)
+    directory.mkdir()
+    for path, data in moment.items():
+        (path if data is False else path.parent).mkdir(parents=True, exist_ok=True)
+        if data is not False:
+            path.write_bytes(data)
+
+
+CHANGES = ("fsync", "rename", "replace", "mkdir", "open", "unlink", "rmdir")
+LOOKS = ("listdir", "stat", "lstat")
+
+
+@contextmanager
+def before_each(operations, hook):
+    """Call `hook` before these functions of `os`, and each opening of a file, except within itself."""
+    state = threading.local()
+
+    def hooked(real):
+        def call(*args, **kwargs):
+            if not getattr(state, "inside", False):
+                state.inside = True
+                try:
+                    hook()
+                finally:
+                    state.inside = False
+            return real(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        for module, name in [(io, "open"), *((os, name) for name in operations)]:
+            stack.enter_context(mock.patch.object(module, name, hooked(getattr(module, name))))
+        yield
+
+
+def filled(value, size=6):
+    return {"params": {"w": torch.full((size,), float(value)), "b": torch.full((2,), float(value))}}
+
+
+def value_in(directory, backend=None, **options):
+    """The one value that `filled` was given, as text so that NaN equals itself, and the step."""
+    tree, step = ps.restore(directory, filled(0), backend, **options)
+    (value,) = set(map(str, torch.cat(list(tree["params"].values())).tolist()))
+    return value, step
+
+
+def steps_in(directory):
+    return sorted(int(path.parent.name[5:]) for path in directory.glob("step-*/manifest.json"))
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,36 @@ import pytest
 import torch
 
 import purescale as ps
+from tests.checkpoint.helpers import assert_all_raise
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run")])
-def test_a_url_does_not_become_a_local_folder(url, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://me:hunter2@bucket/run",
+        Path("gs://me:a/hunter2@bucket/run"),
+        "https://host/run?signature=hunter2",
+        "simplecache::sftp://me:hunter2@host/run",
+    ],
+)
+def test_a_url_does_not_become_a_local_folder_and_its_secret_is_not_shown(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ps.save("run", {"params": {"w": torch.ones(1)}}, None, step=0)
     for call in (
         lambda: ps.save(url, {}, None, step=0),
         lambda: ps.latest_step(url),
         lambda: ps.restore(url, {}),
+        lambda: ps.checkpoint.contents(url),
+        lambda: ps.checkpoint.check_folder(url),
+        lambda: ps.checkpoint.rollback(url, step=0),
         lambda: ps.checkpoint.export("run", url),
+        lambda: ps.checkpoint.export("run", "out", config=url),
     ):
-        with pytest.raises(ValueError, match="is a URL"):
+        with pytest.raises(ValueError, match="is a URL") as raised:
             call()
+        assert "hunter2" not in str(raised.value)
+    assert_all_raise(lambda b: ps.save(url if b.rank else "run", {}, b, step=1), 2, ValueError, "is a URL")
+    assert_all_raise(lambda b: ps.latest_step(url if b.rank else "run", b), 2, ValueError, "is a URL")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 

@@ -8,7 +8,16 @@ from torch import nn
 
 import purescale as ps
 from purescale.cli import main
-from tests.checkpoint.helpers import assert_same, on_disk, save_weights, simulate, weights
+from tests.checkpoint.helpers import (
+    CHANGES,
+    assert_same,
+    before_each,
+    on_disk,
+    put_back,
+    save_weights,
+    simulate,
+    weights,
+)
 from tests.checkpoint.test_format import KEPT
 
 
@@ -65,6 +74,10 @@ def test_transformers_loads_an_export_with_its_tie_and_config(tmp_path, max_file
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     tokens = torch.arange(8)[None]
     torch.testing.assert_close(loaded(tokens).logits, trained(tokens).logits)
+    trained.config.dtype = torch.float32
+    save_module(tmp_path, trained, config=trained.config.to_json_string())
+    ps.checkpoint.export(tmp_path, tmp_path / "half", dtype=torch.bfloat16)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
 
 
 def test_the_command_chooses_parts_rounds_and_copies_a_config(tmp_path, capsys):
@@ -140,6 +153,51 @@ def test_an_export_overwrites_nothing_and_passes_no_damage_on(tmp_path):
     with pytest.raises(ValueError, match=r"truncated.*last good step is 1"):
         ps.checkpoint.export(tmp_path, tmp_path / "new")
     assert not os.listdir(tmp_path / "new")
+
+
+def test_an_export_killed_at_any_moment_shows_no_part_of_a_model_and_the_next_clears_it(tmp_path):
+    def export():
+        return ps.checkpoint.export(tmp_path / "run", out, max_file_bytes=8)
+
+    def look():
+        moments.append((on_disk(out), {path: path.stat().st_mtime_ns for path in out.glob("*.*")}))
+
+    tree = {"params": {"a": torch.ones(2), "b": torch.zeros(2)}, "config": "{}"}
+    ps.save(tmp_path / "run", tree, None, step=0)
+    (out := tmp_path / "out").mkdir()
+    (out / "mine").write_text("mine")
+    moments = []
+    with before_each(CHANGES, look):
+        export()
+    whole, unfinished = on_disk(out), 0
+    for moment, times in moments:
+        put_back(out, moment)
+        for path, time in times.items():
+            os.utime(path, ns=(time, time))
+        shown = {path: data for path, data in moment.items() if ".unfinished" not in str(path)}
+        assert shown.items() <= whole.items()
+        if out / "model.safetensors.index.json" in shown:
+            with pytest.raises(ValueError, match="is in the way"):
+                export()
+        else:
+            unfinished += len(shown) > 1
+            export()
+        assert on_disk(out) == whole
+    assert unfinished == 3
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "float16"), (None, "float32")])
+def test_the_config_names_the_type_of_the_exported_weights(tmp_path, key, dtype, name):
+    def config(name):
+        return {key: name, "text_config": {key: name}, "quantization_config": {key: "bfloat16"}, "n": 1}
+
+    tree = {"params": {"w": torch.ones(2)}, "config": json.dumps(config("bfloat16"))}
+    ps.save(tmp_path, tree, None, step=0)
+    (tmp_path / "c.json").write_text(tree["config"])
+    for out, file in (("saved", None), ("given", tmp_path / "c.json")):
+        ps.checkpoint.export(tmp_path, tmp_path / out, dtype=dtype, config=file)
+        assert json.loads((tmp_path / out / "config.json").read_text()) == config(name)
 
 
 def test_the_list_command_shows_steps_tensors_and_values(tmp_path, capsys):

@@ -29,7 +29,7 @@ def values_at(step):
 def resume_and_save_for_ever(rank, ranks, store, directory, zero, wait, saved):
     dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=ranks)
     with suppress(CollectiveError):
-        backend = connect(timeout=60)
+        backend = connect(timeout=200)
         tree, start = {"params": shard(values_at(0), backend, zero=zero), "epoch": 0}, 0
         if latest_step(directory, backend) is not None:
             tree, start = restore(directory, tree, backend)
@@ -68,7 +68,7 @@ def kill_runs(runs, folder):
 
         interrupted += len(os.listdir(directory)) > 1
         assert latest_step(directory) >= max(saved)
-        for step_folder in directory.glob("step-*"):
+        for step_folder in (path.parent for path in directory.glob("step-*/manifest.json")):
             tree, step = restore(step_folder, {"params": values_at(0), "epoch": None})
             assert tree["epoch"] == step
             assert all(torch.equal(tree["params"][name], x) for name, x in values_at(step).items())

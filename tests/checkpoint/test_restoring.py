@@ -177,7 +177,7 @@ def test_steps_are_found_by_number(tmp_path):
     assert ps.latest_step(tmp_path / "absent") is None
     with pytest.raises(ValueError, match="no checkpoint in"):
         ps.restore(tmp_path, {})
-    for step in (9, 100, 10):
+    for step in (9, 10, 100):
         save_weights(tmp_path, step)
     (tmp_path / "step-200").mkdir()
     (tmp_path / "step-300").write_text("mine")
@@ -241,3 +241,25 @@ def test_donating_never_writes_to_memory_that_others_see(tmp_path):
     one, kept = torch.zeros(2), torch.zeros(2)
     assert_same(ps.restore(tmp_path, {"a": one, "b": one, "c": kept.detach()}, donate=True)[0], saved)
     assert not kept.any()
+
+
+@pytest.mark.parametrize("zero", [None, 0, 3])
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("like_too", [False, True])
+def test_weights_restored_in_inference_mode_can_be_trained(tmp_path, zero, donate, like_too):
+    layer, x = torch.nn.Linear(2, 2).double(), torch.randn(4, 2).double()
+    apply, params = ps.functional(layer)
+    ps.save(tmp_path, params, None, step=0)
+
+    def run(backend):
+        with torch.inference_mode(like_too):
+            like = optree.tree_map(torch.zeros_like, params)
+            like = like if zero is None else ps.shard(like, backend, zero=zero)
+        with torch.inference_mode():
+            restored, _ = ps.restore(tmp_path, like, backend, donate=donate)
+        assert not any(leaf.is_inference() for leaf in optree.tree_leaves(restored))
+        grad_fn = ps.value_and_grad(lambda p, x: apply(p, x).square().mean(), backend)
+        return ps.unshard(grad_fn(restored, x.chunk(2)[backend.rank])[1], backend)["weight"]
+
+    (expected,) = torch.autograd.grad(layer(x).square().mean(), layer.weight)
+    torch.testing.assert_close(simulate(run, 2), [expected] * 2)

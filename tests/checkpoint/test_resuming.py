@@ -116,8 +116,7 @@ class Run(RuleBasedStateMachine):
 
         self.step += then
         self.on_ranks(change)
-        self.saved.add(step)
-        self.saved -= set(sorted(number for number in self.saved if number <= step)[: -keep if keep else 0])
+        self.saved = set(sorted(self.saved | {step})[-keep if keep else 0 :])
         assert {path.name for path in Path(self.folder.name).iterdir()} == {f"step-{n}" for n in self.saved}
 
     @precondition(lambda self: self.step < 5)
@@ -134,9 +133,11 @@ class Run(RuleBasedStateMachine):
             like, _ = start(arrangement, mesh, seed=1)
             tree, step = ps.restore(self.folder.name, like, mesh, step=None if newest else self.step)
             assert step == self.step
+            ps.checkpoint.rollback(self.folder.name, mesh, step=step)
             return tree
 
         self.on_ranks(change)
+        self.saved = {step for step in self.saved if step <= self.step}
 
     def teardown(self):
         if hasattr(self, "folder"):

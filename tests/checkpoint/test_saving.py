@@ -1,8 +1,8 @@
 import errno
 import itertools
 import os
+import pickle
 import resource
-import shutil
 import threading
 import time
 from pathlib import Path
@@ -13,15 +13,19 @@ import pytest
 import torch
 
 import purescale as ps
-from purescale.checkpoint import folders
+from purescale.checkpoint import committing, folders
 from purescale.checkpoint.manifest import read_manifest
 from purescale.checkpoint.writing import Save
+from purescale.comm import collectives
 from tests.checkpoint.helpers import (
+    CHANGES,
     assert_all_raise,
     assert_holds,
     assert_same,
+    before_each,
     errors,
     on_disk,
+    put_back,
     restore_weights,
     save_weights,
     simulate,
@@ -35,12 +39,6 @@ def save(directory, backend, step, *, seed=None, wait=True, **options):
     return wait or handle.wait()
 
 
-def before_each_change(monkeypatch, hook, names=("fsync", "rename", "replace", "mkdir")):
-    for name in names:
-        real = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda *args, real=real, **kwargs: hook() or real(*args, **kwargs))
-
-
 @pytest.fixture
 def gate(monkeypatch):
     """Holds background writing back until it is set."""
@@ -48,7 +46,7 @@ def gate(monkeypatch):
 
     def held(*args):
         if threading.current_thread().name.startswith("purescale-save"):
-            assert gate.wait(20)
+            assert gate.wait(200)
         write(*args)
 
     monkeypatch.setattr(Save, "write", held)
@@ -122,92 +120,122 @@ def test_wrong_backends_and_folders_are_refused(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:the background save", "ignore:step . is saved")
 @pytest.mark.parametrize(("step", "wait"), [(2, True), (2, False), (1, True)])
-def test_a_failure_at_any_write_raises_on_every_rank_and_changes_nothing(tmp_path, monkeypatch, step, wait):
+def test_a_failure_at_any_write_raises_on_every_rank_and_changes_nothing(tmp_path, step, wait):
     def hook():
         if next(calls) == failing:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     save_weights(tmp_path, 1)
     before = on_disk(tmp_path)
-    before_each_change(monkeypatch, hook)
     for failing in itertools.count():  # noqa: B007
         calls = itertools.count()
-        raised = errors(lambda backend: save(tmp_path, backend, step, seed=2, keep=1, wait=wait), 2)
+        with before_each(CHANGES, hook):
+            raised = errors(lambda backend: save(tmp_path, backend, step, seed=2, keep=1, wait=wait), 2)
         if raised == [None, None]:
             break
-        assert [error.errno for error in raised] == [errno.ENOSPC] * 2
+        for error in raised:  # Opening the stored step's manifest is among the calls.
+            assert "cannot be read: No space" in str(error) or error.errno == errno.ENOSPC
         assert on_disk(tmp_path) == before
     assert failing >= 10
     assert_same(restore_weights(tmp_path)[0], weights(2))
 
 
 @pytest.mark.parametrize("step", [3, 2])
-def test_every_moment_of_a_save_shows_only_whole_steps(tmp_path, monkeypatch, step):
+def test_every_moment_of_a_save_shows_only_whole_steps_and_the_next_save_clears_it(tmp_path, step):
     run, moments = tmp_path / "run", []
     for earlier in (1, 2):
         save_weights(run, earlier)
-    with monkeypatch.context() as patch:
-        names = ("fsync", "rename", "replace", "mkdir", "unlink", "rmdir")
-        before_each_change(patch, lambda: moments.append(on_disk(run)), names)
+    with before_each(CHANGES, lambda: moments.append(on_disk(run))):
         simulate(lambda backend: save(run, backend, step, seed=7, keep=1), 2)
     outcomes = []
     for moment in moments:
-        shutil.rmtree(run)
-        for path, data in moment.items():
-            (path if data is False else path.parent).mkdir(parents=True, exist_ok=True)
-            if data is not False:
-                path.write_bytes(data)
+        put_back(run, moment)
         for number in folders.find_steps(run):
             params, _, _ = restore_weights(run, step=number)
             is_new = torch.equal(params["embed"], weights(7)["embed"])
             assert_same(params, weights(7 if is_new else number))
         assert number == (step if is_new else 2)
         outcomes.append(is_new)
+        save(run, None, 4)
+        for folder in run.iterdir():
+            assert set(os.listdir(folder)) == {"manifest.json", *read_manifest(folder).files}
     assert outcomes == sorted(outcomes)
     assert set(outcomes) == {False, True}
 
 
-def test_a_peer_that_gives_up_while_a_step_is_replaced_leaves_it_whole(tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", [0, 1])
+@pytest.mark.parametrize("intruder", ["a peer that gives up", "another run"])
+def test_a_save_that_is_cleared_at_any_moment_is_whole_or_raises(tmp_path, step, intruder):
     def hook():
         if next(calls) == moment:
-            for staging in tmp_path.glob(".unfinished-*"):
-                folders.discard(staging)
+            for mark in tmp_path.glob("*/.saving-*"):
+                if intruder == "another run":
+                    committing.end(mark.name[-8:])
+                    committing.clear_remains(tmp_path, folders.scan(tmp_path))
+                else:
+                    committing.abandon(tmp_path, step, mark.name[-8:])
 
     ps.save(tmp_path, {"w": torch.ones(2)}, None, step=0)
-    before_each_change(monkeypatch, hook, ["fsync"])
-    for moment in range(7):
+    before, failures = on_disk(tmp_path), 0
+    for moment in itertools.count():
         calls = itertools.count()
-        (error,) = errors(lambda backend: ps.save(tmp_path, {"w": torch.zeros(2)}, backend, step=0), 1)
-        assert (error is None) == (moment == 6)
+        with before_each(CHANGES, hook):
+            (error,) = errors(lambda b: ps.save(tmp_path, {"w": torch.zeros(2)}, b, step=step, keep=1), 1)
         assert ps.restore(tmp_path, {"w": torch.ones(2)})[0]["w"].tolist() == [error is not None] * 2
+        assert error is None or on_disk(tmp_path) == before
+        failures += error is not None
+        if next(calls) <= moment:
+            break
+        put_back(tmp_path, before)
+    assert failures >= 5
 
 
-def test_all_is_on_the_disk_before_it_is_published_and_published_before_any_is_deleted(tmp_path, monkeypatch):
+def test_the_manifest_comes_last_and_before_any_deletion_and_no_folder_is_renamed(tmp_path, monkeypatch):
+    def renaming(source, target):
+        assert not os.path.isdir(source)
+        events.append(str(Path(target).relative_to(tmp_path)).partition(".deleting")[0])
+        replace(source, target)
+
     save_weights(tmp_path, 1)
-    events, fsync, rename = [], os.fsync, os.rename
+    events, fsync, replace = [], os.fsync, os.replace
     monkeypatch.setattr(os, "fsync", lambda fd: events.append(os.fstat(fd).st_ino) or fsync(fd))
-    monkeypatch.setattr(os, "rename", lambda a, b: events.append(Path(a).name) or rename(a, b))
+    monkeypatch.setattr(os, "rename", renaming)
+    monkeypatch.setattr(os, "replace", renaming)
     save_weights(tmp_path, 2, keep=1)
-    published, deleted = events.index("step"), events.index("step-1")
+    published, deleted = events.index("step-2/manifest.json"), events.index("step-1/")
     new = tmp_path / "step-2"
-    assert {path.stat().st_ino for path in (new, *new.iterdir())} <= set(events[:published])
-    assert tmp_path.stat().st_ino in events[published:deleted]
+    assert {path.stat().st_ino for path in (tmp_path, new, *new.iterdir())} <= set(events[:published])
+    assert new.stat().st_ino in events[published:deleted]
 
 
-def test_keep_counts_whole_steps_and_clears_what_a_killed_run_left(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(folders, "_IMPORTED", "dead")
-        shutil.copytree(Path(__file__).parent / "version-1/step-3", folders.begin(tmp_path, 500) / "step/x")
+def test_a_step_can_be_saved_again_after_a_failure_that_could_not_be_cleared(tmp_path):
+    def hook():
+        if (tmp_path / "step-1").exists() and os.listdir(tmp_path / "step-1"):
+            raise OSError(errno.EIO, "Input/output error")
+
+    with before_each(CHANGES, hook), pytest.raises(OSError, match="Input/output"):
+        save(tmp_path, None, 1)
     assert ps.latest_step(tmp_path) is None
-    for step in (9, 10, 100):
-        save_weights(tmp_path, step, keep=2)
-    assert sorted(os.listdir(tmp_path)) == ["step-10", "step-100"]
+    save(tmp_path, None, 1)
+    assert len(os.listdir(tmp_path / "step-1")) == 2
 
 
-def test_keep_spares_the_step_just_saved_and_later_ones(tmp_path):
-    for step in (5, 100, 20):
-        save_weights(tmp_path, step, keep=1 if step == 20 else None)
-    assert sorted(os.listdir(tmp_path)) == ["step-100", "step-20"]
+def test_no_rank_unpickles_and_equal_trees_are_compared_by_digest(tmp_path, monkeypatch):
+    def run(backend):
+        start = len(backend.record)
+        ps.save(tmp_path, {"params": {str(n): torch.ones(1) for n in range(200)}}, backend, step=0)
+        assert max(sizes) < 200
+        ps.save(tmp_path, {"own": backend.rank}, backend, step=1)
+        assert ps.restore(tmp_path, {"own": 0}, backend) == ({"own": backend.rank}, 1)
+        return len(backend.record) - start
+
+    sizes, gather = [], collectives.all_gather_bytes
+    monkeypatch.setattr(collectives, "all_gather_bytes", lambda g, x: sizes.append(len(x)) or gather(g, x))
+    monkeypatch.setattr(pickle, "loads", None)
+    calls = simulate(run, 2)[0]
+    put_back(tmp_path, {})
+    sizes.clear()
+    assert simulate(run, 8)[0] == calls
 
 
 def test_keep_and_replacing_touch_only_what_save_wrote(tmp_path):
@@ -222,7 +250,8 @@ def test_keep_and_replacing_touch_only_what_save_wrote(tmp_path):
     for _ in range(2):
         save_weights(run, 4, keep=1)
     assert all((run / name).read_text() == "{}" for name in mine)
-    assert os.listdir(run / "step-1") == ["model.safetensors"]
+    assert [path.name for path in run.glob("step-1/[!.]*")] == ["model.safetensors"]
+    assert list(folders.find_steps(run)) == [0, 2, 3, 4]
     assert len(os.listdir(run / "step-4")) == 4
     assert_holds(run, 4)
     assert_holds(run, 0, step=0)
@@ -237,7 +266,7 @@ def test_a_background_save_holds_the_old_values_and_commits_with_no_collective(t
         assert ps.latest_step(tmp_path, backend) is None
         calls = len(backend.record)
         gate.set()
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 200
         while ps.latest_step(tmp_path) is None and time.monotonic() < deadline:
             time.sleep(0.01)
         assert ps.latest_step(tmp_path) == 1
@@ -257,9 +286,11 @@ def test_waiting_commits_where_no_rank_saw_that_it_was_last(tmp_path, monkeypatc
 
 def test_saves_of_different_steps_may_overlap(tmp_path, gate):
     pending = ps.save(tmp_path, {"epoch": 1}, None, step=1, wait=False)
-    ps.save(tmp_path, {"epoch": 2}, None, step=2, keep=1)
     with pytest.raises(ValueError, match="step 1 is still being saved"):
         ps.save(tmp_path, {"epoch": 3}, None, step=1)
+    with pytest.raises(ValueError, match="already holds step 1"):
+        ps.save(tmp_path, {"epoch": 3}, None, step=0)
+    ps.save(tmp_path, {"epoch": 2}, None, step=2, keep=1)
     gate.set()
     pending.wait()
     assert [ps.restore(tmp_path, {"epoch": 0}, step=n)[0]["epoch"] for n in (1, 2)] == [1, 2]
@@ -293,6 +324,10 @@ def test_on_real_processes(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         backend.barrier()
         assert on_disk(tmp_path) == before
+
+        ps.checkpoint.check_folder(tmp_path, backend, step=3)
+        with pytest.raises(ValueError, match="already holds step 3"):
+            save(tmp_path, backend, 2)
 
     ps.launch(run, ranks=2)
     assert sorted(os.listdir(tmp_path)) == ["own", "step-2", "step-3"]

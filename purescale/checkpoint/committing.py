@@ -1,0 +1,168 @@
+"""The commit protocol: every change to a run's folder. A kill at any point leaves each step whole or marked.
+
+No folder is renamed. A file is renamed only from a mark to the manifest or back, or from one mark to another.
+"""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from purescale.checkpoint.folders import DELETING, SAVING, StepFolder, look_at, step_path
+from purescale.checkpoint.manifest import DATA_FILE, MANIFEST, Damaged, read_manifest
+from purescale.files import durably, sync_folder, written_whole
+
+SCRATCH = re.compile(r"\.(?:draft-[0-9]+|receipt-[0-9]+|committing)-(?P<token>[0-9a-f]{8})")
+"""The files through which the ranks of one save meet."""
+PROBE = re.compile(r"\.probe-[0-9a-f]{8}")
+_DRAFT = re.compile(r"\.unfinished-[0-9a-f]{8}-[0-9a-f]{8}")
+_HIDDEN_FOLDER = re.compile(r"\.unfinished-[0-9]+-[0-9a-f]+-[0-9a-f]{8}|\.deleted-[0-9a-f]{16}")
+"""What a kill left of a save by the first release."""
+_running: set[str] = set()
+"""The tokens of the saves that this process began as rank 0, and has not ended. Other saves were killed."""
+
+
+def new_token() -> str:
+    return secrets.token_hex(4)
+
+
+def is_being_saved(folder: StepFolder) -> bool:
+    return not folder.is_link and any(mark["token"] in _running for mark in folder.marks(SAVING))
+
+
+def make_folder(path: Path) -> None:
+    for folder in [folder for folder in (path, *path.parents) if not folder.exists()][::-1]:
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def mark_of(directory: Path, step: int, token: str) -> Path:
+    return step_path(directory, step) / f".saving-{token}"
+
+
+def begin(directory: Path, step: int) -> str:
+    """Mark the step's folder for a new save, and return the token in the names of all its files."""
+    mark = mark_of(directory, step, token := new_token())
+    _running.add(token)
+    try:
+        make_folder(mark.parent)
+        mark.touch(exist_ok=False)
+        sync_folder(mark.parent)
+    except OSError:
+        abandon(directory, step, token)
+        raise
+    return token
+
+
+def end(token: str) -> None:
+    _running.discard(token)
+
+
+def publish(directory: Path, step: int, token: str, manifest: bytes) -> None:
+    """Make the save's files the step. If this raises, `abandon` leaves the step as it was.
+
+    The mark itself becomes the manifest, so a save that was abandoned or cleared can no longer be published.
+    """
+    path, mark = step_path(directory, step), mark_of(directory, step, token)
+    previous = (path / MANIFEST).read_bytes() if (path / MANIFEST).exists() else None
+    with durably(mark, existing=True) as file:
+        file.write(manifest)
+    if previous is not None:
+        _condemn(path, _tokens(read_manifest(path).files))
+    sync_folder(path)
+    mark.replace(path / MANIFEST)
+    try:
+        sync_folder(path)
+    except OSError:
+        # If this fails too, the new step stays, and is whole.
+        if previous is None:
+            (path / MANIFEST).replace(mark)
+        else:
+            _condemn(path, [token])
+            with written_whole(path / MANIFEST) as file:
+                file.write(previous)
+        raise
+
+
+def abandon(directory: Path, step: int, token: str) -> None:
+    """Delete what a save wrote, unless it was published. Any of its ranks may, at any time."""
+    end(token)
+    with suppress(OSError):
+        _revoke(directory, step, token)
+        names = os.listdir(path := step_path(directory, step))
+        if token in _tokens(names) and f".deleting-{token}" not in names:  # Written after another had swept.
+            _condemn(path, [token])
+        sweep(directory, step)
+
+
+def delete(folder: StepFolder) -> None:
+    """Delete a complete step. Files that no save wrote stay, and the mark with them."""
+    first, *others = _tokens(folder.names or ()) or [new_token()]
+    _condemn(folder.path, others)
+    (folder.path / MANIFEST).replace(folder.path / f".deleting-{first}")
+    sweep(folder.path.parent, folder.step)
+
+
+def clear_remains(directory: Path, folders: Sequence[StepFolder]) -> None:
+    """Delete what killed runs left. What cannot be deleted is in nobody's way."""
+    for name in os.listdir(directory):
+        if _HIDDEN_FOLDER.fullmatch(name):
+            shutil.rmtree(directory / name, ignore_errors=True)
+        elif PROBE.fullmatch(name):
+            with suppress(OSError):
+                (directory / name).unlink()
+    for folder in folders:
+        has_remains = any(folder.marks(kind) for kind in (SAVING, DELETING, SCRATCH))
+        if (has_remains or folder.is_unfinished) and not folder.is_link and not is_being_saved(folder):
+            with suppress(OSError):
+                for mark in folder.marks(SAVING):
+                    _revoke(directory, folder.step, mark["token"])
+                sweep(directory, folder.step)
+
+
+def sweep(directory: Path, step: int) -> None:
+    """Delete the files that the folder's marks condemn, then the marks, and the folder if that empties it."""
+    folder = look_at(directory, step)
+    if folder is None or folder.names is None or folder.marks(SAVING):
+        return
+    marks = folder.marks(DELETING)
+    condemned = {mark["token"] for mark in marks}
+    if condemned and (folder.path / MANIFEST).exists():
+        try:
+            condemned -= set(_tokens(read_manifest(folder.path).files))
+        except Damaged:
+            return
+    left = set(folder.names) - {mark[0] for mark in marks}
+    for name in sorted(left):
+        if SCRATCH.fullmatch(name) or _DRAFT.fullmatch(name) or condemned.intersection(_tokens([name])):
+            (folder.path / name).unlink(missing_ok=True)
+            left.remove(name)
+    if left and MANIFEST not in left:
+        return
+    for mark in marks:
+        (folder.path / mark[0]).unlink(missing_ok=True)
+    if not left:
+        try:
+            folder.path.rmdir()
+        except FileNotFoundError:
+            pass
+        except OSError:  # A rank that was still writing has added its file, or NFS keeps one that is open.
+            _condemn(folder.path, condemned)
+
+
+def _revoke(directory: Path, step: int, token: str) -> None:
+    with suppress(FileNotFoundError):
+        mark_of(directory, step, token).replace(step_path(directory, step) / f".deleting-{token}")
+
+
+def _condemn(path: Path, tokens: Iterable[str]) -> None:
+    for token in tokens:
+        (path / f".deleting-{token}").touch()
+
+
+def _tokens(names: Iterable[str]) -> list[str]:
+    """Those of the saves that wrote the data files among these."""
+    return sorted({match["token"] for match in map(DATA_FILE.fullmatch, names) if match})
