@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from purescale.cli import export, schedule, train
+from purescale.cli.terminal import exit_with_error, print_in_any_encoding
 
 # For each command: what declares its flags, and what runs it.
 COMMANDS = {
@@ -27,6 +28,7 @@ class _Parser(ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and report bad input in one line."""
+    print_in_any_encoding()
     parser = _Parser(prog="purescale", description="Train one PyTorch model on many devices.")
     parser.set_defaults(run=lambda _: parser.print_help())
     commands = parser.add_subparsers(title="commands")
@@ -43,6 +45,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+        exit_with_error(error)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,12 +1,13 @@
 """Reading the values of flags."""
 
 import math
-import os
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+
+from purescale.files import local_path
 
 Number = TypeVar("Number", int, float)
 
@@ -29,7 +30,10 @@ gigabytes = _number(float, 1e-9, 1e9, "a number from 1e-9 to 1e9")
 
 def path(text: str) -> Path:
     """The shell leaves the `~` of `--flag=~/folder` alone."""
-    return Path(os.path.expanduser(text))
+    try:
+        return local_path(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def times(text: str) -> float | list[float]:

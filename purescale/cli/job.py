@@ -33,6 +33,7 @@ class Job:
     checkpoint: Path | None
     save_every: int | None
     keep: int | None
+    timeout: float
     as_json: bool
 
     def saves_at(self, step: int) -> bool:

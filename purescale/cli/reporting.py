@@ -11,6 +11,7 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
+from purescale.cli.divergence import Diverged
 from purescale.cli.job import Job
 from purescale.comm import Backend
 
@@ -58,16 +59,17 @@ class Reporter:
             self._read()
 
     def __exit__(self, error: object, *_: object) -> None:
-        if self._unread and not error:
+        has_results = error in (None, Diverged)
+        if self._unread and has_results:
             self._read()
         if self._draws:
             self._bar.stop()
-        if error or self._backend.rank != 0:
+        if not has_results or self._backend.rank != 0:
             return
         if self._job.as_json:
             numbers = {"losses": _for_json(self._losses), "grad_norms": _for_json(self._norms)}
             print(json.dumps(numbers | {"tokens_per_second": self._speed()}), flush=True)
-        if self._step < self._job.steps:
+        if self._step < self._job.steps and not error:
             print(f"Saved and stopped at step {self._step}. The same command resumes.", file=sys.stderr)
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 from purescale import schedules
 from purescale.cli.flags import count, path, times
+from purescale.files import local_path
 from purescale.schedules import KINDS, Costs, Schedule, Timeline, files, style
 from purescale.schedules.comparison import Entry, compare
 from purescale.schedules.kinds import check_fits
@@ -58,7 +59,7 @@ def schedule(flags: Namespace) -> None:
         _print_comparison(entries, sizes, flags.json)
         return
 
-    if source in KINDS or not Path(source).suffix:
+    if source in KINDS or not local_path(source).suffix:
         chosen = schedules.schedule_microbatches(source, **sizes, costs=costs)
     elif flags.devices or flags.microbatches or flags.stages_per_device or flags.updates:
         raise ValueError(

@@ -1,6 +1,7 @@
 """`purescale train`: its flags, and how its ranks start. The loop is in training.py."""
 
 import os
+import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -8,10 +9,15 @@ from typing import Any
 import purescale as ps
 from purescale.cli.flags import count, index, path, positive
 from purescale.cli.job import Job
+from purescale.cli.terminal import exit_with_error
 from purescale.schedules import KINDS
 
 WEIGHTS = ("naive", "stash", "spectrain", "xpipe", "predict")
 ADAM_RATE, SGD_RATE = 0.003, 0.03
+STOPPED = 128 + signal.SIGTERM
+"""The status of a run that saved and stopped unfinished, which its launcher should restart."""
+SPARE_MICROBATCHES = 256
+"""So many are allowed however few the rows, since a schedule may need empty ones."""
 _DEFAULT = " (default %(default)s)"
 
 
@@ -39,6 +45,7 @@ def add_flags(parser: ArgumentParser) -> None:
     flag("--weights", choices=WEIGHTS, metavar="POLICY", help="for ampnet: %(choices)s (the default)")
     flag("--offload", action="store_true", help="keep parameters and state in host memory")
     flag("--device", help="cpu, cuda, or one GPU to share, such as cuda:0")
+    flag("--timeout", type=positive, default=600, metavar="SECONDS", help="to wait for a rank" + _DEFAULT)
 
     flag = parser.add_argument_group("checkpoints").add_argument
     flag("--checkpoint", type=path, metavar="DIR", help="resume from this folder, and save to it")
@@ -60,6 +67,12 @@ def _settle(flags: Namespace) -> Job:
     _require(pipeline == "ampnet" or not weights, "--weights needs --pipeline ampnet.")
     _require(flags.checkpoint or not flags.save_every, "--save-every needs --checkpoint DIR.")
     _require(flags.checkpoint or not flags.keep, "--keep needs --checkpoint DIR.")
+    most = max(flags.batch, SPARE_MICROBATCHES)
+    _require(
+        (flags.microbatches or 1) <= most,
+        f"--microbatches {flags.microbatches} is far more than the rows of --batch {flags.batch}: "
+        f"give at most {most}.",
+    )
     ranks = _count_ranks(flags.ranks, flags.pipe_devices, flags.device)
     pipe_devices = flags.pipe_devices or (ranks if pipeline else 1)
     defaults: dict[str, Any] = {
@@ -94,20 +107,23 @@ def _require_layout_fits(job: Job) -> None:
 def _start(job: Job) -> None:
     from rich.console import Console
 
-    from purescale.cli.training import run
+    from purescale.cli.starting import join, run_rank
 
-    text = ps.models.read_text(job.data, length=job.length)
+    options: dict[str, Any] = {"device": job.device, "timeout": job.timeout}
     try:
         if _started_ranks():
-            run(ps.connect(device=job.device), job, text)
+            step = join(ps.connect(**options), job)
         else:
-            ps.launch(run, job, text, ranks=job.ranks, device=job.device)
+            text = ps.models.read_text(job.data, length=job.length)
+            step = ps.launch(run_rank, job, text, ranks=job.ranks, **options)[0]
     except ps.CollectiveError as error:
         is_bad_input = isinstance(error.__cause__, ValueError | OSError)
-        sys.exit(f"error: {error.__cause__ if is_bad_input else str(error).splitlines()[0]}")
+        exit_with_error(error.__cause__ if is_bad_input else str(error).splitlines()[0])
     finally:
         if not job.as_json:
             Console().show_cursor()  # A rank that is killed while it draws the bar leaves the cursor hidden.
+    if step < job.steps:
+        sys.exit(STOPPED)
 
 
 def _started_ranks() -> int | None:

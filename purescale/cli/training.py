@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import purescale as ps
+from purescale.cli.divergence import Divergence
 from purescale.cli.job import Job
 from purescale.cli.quality import show_quality
 from purescale.cli.reporting import Reporter
-from purescale.cli.resuming import require_writable, resume, settings_of
+from purescale.cli.resuming import resume, settings_of
 from purescale.models import Text
 
 BYTES = 256
@@ -22,8 +23,8 @@ WARMUP_STEPS = 10
 BALANCE_WEIGHT = 0.01
 
 
-def run(backend: ps.Backend, job: Job, text: Text) -> None:
-    """Train from the newest checkpoint, or from the start, up to `job.steps`."""
+def run(backend: ps.Backend, job: Job, text: Text) -> int:
+    """Train from the newest checkpoint, or from the start, up to `job.steps`. Returns the step reached."""
     rows_axis = "expert" if job.experts else "data"
     mesh = backend.mesh(**{"pipe": job.pipe_devices, rows_axis: job.ranks // job.pipe_devices})
     apply, params = ps.functional(_model(job, mesh))
@@ -33,7 +34,7 @@ def run(backend: ps.Backend, job: Job, text: Text) -> None:
     if job.checkpoint:
         params, state, step = resume(job.checkpoint, settings, params, state, mesh)
         if step < job.steps:
-            require_writable(job.checkpoint)
+            ps.checkpoint.check_folder(job.checkpoint, mesh, step=step)
     is_terminated = _watch_sigterm(mesh) if job.checkpoint else lambda: False
 
     def rows_at(step: int) -> dict[str, Tensor]:
@@ -41,12 +42,12 @@ def run(backend: ps.Backend, job: Job, text: Text) -> None:
         batch, place = text.batch(job.batch, seed=job.seed, step=step), mesh[rows_axis]
         return {name: x[place.rank :: place.size] for name, x in batch.items()}
 
-    stopping = False
+    stopping, divergence = False, Divergence(job, mesh, step)
     with Reporter(job, backend, step) as reporter:
         while step < job.steps and not stopping:
             if job.weights:  # Only an asynchronous pipeline has a policy.
                 steps = range(step, job.next_drain(step))
-                params, state, _ = _pipeline(job, apply, mesh, updates=len(steps)).train_async(
+                params, state, losses = _pipeline(job, apply, mesh, updates=len(steps)).train_async(
                     opt,
                     params,
                     state,
@@ -55,14 +56,22 @@ def run(backend: ps.Backend, job: Job, text: Text) -> None:
                     report=lambda _, loss: reporter.add(loss),
                     donate=True,
                 )
-                step = steps.stop
+                step, loss = steps.stop, losses[-1]
+                divergence.begin(losses[0])
             else:
                 loss, grads = grad_fn(params, rows_at(step))
                 reporter.add(loss, ps.global_norm(grads, mesh))
                 params, state = ps.step(opt, params, state, grads, mesh, donate=True)
                 step += 1
+                divergence.begin(loss)
             stopping = is_terminated()
-            if job.checkpoint and (stopping or job.saves_at(step)):
+            saving = job.checkpoint is not None and (stopping or job.saves_at(step))
+            if saving and job.keep and not job.weights:
+                loss, _ = grad_fn(params, rows_at(step))  # The last update may be the one that did the harm.
+            is_sound = divergence.is_sound(
+                step, params, loss, saving=saving, last=stopping or step == job.steps
+            )
+            if job.checkpoint and saving and is_sound:
                 tree = {"settings": settings, "params": params, "state": state}
                 ps.save(job.checkpoint, tree, mesh, step=step, keep=job.keep)
 
@@ -72,6 +81,7 @@ def run(backend: ps.Backend, job: Job, text: Text) -> None:
             with torch.device("meta"):
                 local_apply, _ = ps.functional(_model(job, None))
             show_quality(local_apply, weights, text, job)
+    return step
 
 
 def _model(job: Job, mesh: ps.Backend | None) -> nn.Module:

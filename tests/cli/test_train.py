@@ -1,9 +1,12 @@
 """The command on simulated ranks, beside plain torch in one process."""
 
 import functools
+import io
 import json
+import os
 import re
 import signal
+import sys
 
 import pytest
 import torch
@@ -12,9 +15,11 @@ import torch.nn.functional as F
 import purescale as ps
 from purescale.cli import main
 from purescale.cli.quality import printable
+from purescale.cli.starting import join
+from purescale.comm.backend import local_backend
 from purescale.models import language_model, read_text
 
-TINY = "--width 16 --layers 3 --batch 8 --length 8 --seed 5"
+TINY = "--width 16 --layers 3 --batch 8 --length 8 --seed 5 --device cpu"
 
 
 @pytest.fixture
@@ -27,9 +32,10 @@ def command(monkeypatch, capsys, tmp_path):
         try:
             main(f"train {TINY} --steps 4 {flags}".split())
         except SystemExit as ending:
+            run.output, run.notices = capsys.readouterr()
             return ending.code
-        output, run.notices = capsys.readouterr()
-        return output
+        run.output, run.notices = capsys.readouterr()
+        return run.output
 
     return run
 
@@ -177,13 +183,103 @@ def test_a_folder_that_cannot_be_saved_to_is_refused_before_any_step(command, tm
     (tmp_path / "file").touch()
     monkeypatch.setattr(ps, "step", None)
     assert "folder above" in command("--steps 5 --checkpoint run/step-4")
-    assert "--checkpoint file/run must be a folder to write in: Not a directory" in command(
-        "--checkpoint file/run"
-    )
+    assert "file/run is a file, or within one" in command("--checkpoint file/run")
 
 
-def test_a_diverged_run_still_prints_json(command):
-    assert json.loads(command("--lr 1e30 --json"), parse_constant=pytest.fail)["losses"][-1] is None
+def test_a_diverged_run_stops_with_an_error_and_still_prints_json(command):
+    assert re.fullmatch("error: the run has diverged: by step 10 .*", command("--lr 1e30 --json --steps 99"))
+    losses = json.loads(command.output, parse_constant=pytest.fail)["losses"]
+    assert (len(losses), losses[-1]) == (10, None)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--lr 3e30 --save-every 2",
+        "--lr 3e3 --save-every 1 --keep 1",
+        "--lr 3e3 --save-every 1 --keep 1 --pipeline 1f1b",
+        "--lr 3e3 --save-every 2 --keep 1 --pipeline ampnet",
+    ],
+)
+def test_a_mistyped_rate_leaves_the_good_checkpoint_the_newest(command, tmp_path, flags):
+    command("--json --checkpoint run")
+    error = command(f"--json --checkpoint run --steps 8 {flags}")
+    assert re.fullmatch("error: the run has diverged.*lower --lr.*run is step 4.", error)
+    assert os.listdir(tmp_path / "run") == ["step-4"]
+
+
+def test_a_second_job_is_kept_out_of_a_folder_while_the_first_lives(command, tmp_path, monkeypatch):
+    def first_job(*args, **options):
+        monkeypatch.setattr(ps, "step", step)
+        refusals.append(command("--json --ranks 1 --checkpoint run --seed 6"))
+        return step(*args, **options)
+
+    refusals, step = [], ps.step
+    monkeypatch.setattr(ps, "step", first_job)
+    command("--json --ranks 1 --checkpoint run")
+    assert refusals == ["error: another job is using run: end it, or give another --checkpoint."]
+    assert ps.restore("run", ps.checkpoint.contents("run"))[0]["settings.seed"] == 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--lr 0.03", "--lr 0.003, and rank 1 with --lr 0.03"),
+        ("--steps 5 --zero 3", "rank 1 with --zero 3 and --steps 5"),
+        ("--json --save-every 2", "no --save-every and no --json, and rank 1 with --save-every 2 and --json"),
+        ("--data other.txt", "--data .*checksum.*, and rank 1 with --data"),
+        ("--data missing.txt", "missing.txt.*on rank 1"),
+        ("--checkpoint elsewhere", "elsewhere is not the same folder on every rank"),
+    ],
+)
+def test_hosts_that_cannot_end_well_all_say_so_before_any_step(command, tmp_path, monkeypatch, flags, cause):
+    def host(backend):
+        with pytest.raises((ValueError, OSError), match=cause):
+            join(backend, jobs[backend.rank])
+
+    for name, text in {"a.txt": "one text", "moved.txt": "one text", "other.txt": "two text"}.items():
+        (tmp_path / name).write_text(text * 20)
+    jobs = []
+    monkeypatch.setattr("purescale.cli.train._start", jobs.append)
+    monkeypatch.setattr(ps, "step", None)
+    command("--checkpoint run --data a.txt")
+    command(f"--checkpoint run --data moved.txt --timeout 5 {flags}")
+    ps.launch(host, ranks=2)
+
+
+def test_the_timeout_reaches_the_ranks(command, monkeypatch):
+    asked = []
+    monkeypatch.setattr(ps, "launch", lambda *_, **options: asked.append(options["timeout"]) or [4])
+    monkeypatch.setattr(ps, "connect", lambda **options: asked.append(options["timeout"]) or local_backend())
+    command("--timeout 7.5")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    command("--timeout 9 --json")
+    assert asked == [7.5, 9]
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["train --checkpoint", "train --data", "train", "train --steps", "list", "export run", "schedule", ""],
+)
+def test_no_command_shows_the_secret_in_a_url(words):
+    with pytest.raises(SystemExit, match=r"error: .*s3://\.\.\.") as ending:
+        main([*words.split(), "s3://me:hunter2@bucket/run.json?token=hunter2"])
+    assert "hunter2" not in ending.value.code
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
+def test_every_command_prints_in_any_encoding(command, monkeypatch, encoding):
+    def printed(words):
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+        main(words.split())
+        return sys.stdout.buffer.getvalue().decode(encoding)
+
+    ps.save("run", {"params": {"重み": torch.ones(1)}}, None, step=0)
+    assert "Sample:" in printed(f"train {TINY} --steps 1")
+    assert "\\" not in printed("schedule 1f1b") + printed("schedule -d 2 -m 2")
+    assert r"params.\u91cd\u307f" in printed("list run")
+    assert printed("export run 重") == "\\u91cd/model.safetensors\n"
 
 
 @pytest.mark.parametrize(
@@ -193,7 +289,7 @@ def test_a_diverged_run_still_prints_json(command):
         ("--data empty.txt", "empty.txt is empty"),
         ("--data short.txt", "short.txt has only 5 bytes"),
         ("--data .", "directory"),
-        ("--checkpoint short.txt/run", "short.txt/run must be a folder"),
+        ("--checkpoint short.txt/run", "short.txt/run is a file, or within one"),
         ("--ranks 0", "--ranks: must be a whole number from 1"),
         ("--ranks two", "--ranks: must be a whole number from 1, not 'two'"),
         ("--zero 4", "--zero: invalid choice"),
@@ -209,6 +305,10 @@ def test_a_diverged_run_still_prints_json(command):
         ("--pipeline 1f1b --weights stash", "needs --pipeline ampnet"),
         ("--experts 3", "multiple of the 2 ranks"),
         ("--save-every 2", "needs --checkpoint"),
+        ("--microbatches 1000000000", "--microbatches 1000000000 .*--batch 8.*at most 256"),
+        ("--pipeline auto --microbatches 257", "--microbatches 257 .*at most 256"),
+        ("--timeout 0", "--timeout"),
+        ("--timeout 1e300", "timeout must be"),
     ],
 )
 def test_bad_input_is_named_in_one_line(command, tmp_path, flags, cause):

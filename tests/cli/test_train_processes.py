@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,13 +12,13 @@ from pathlib import Path
 import purescale as ps
 
 TRAIN = ["-m", "purescale", "train"]
-TINY = ["--width", "16", "--layers", "1", "--batch", "4", "--length", "8"]
+TINY = ["--width", "16", "--layers", "1", "--batch", "4", "--length", "8", "--device", "cpu"]
 
 
 @contextmanager
-def started(*arguments):
+def started(*arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **pipes) as process:
+    with subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **pipes, **options) as process:
         try:
             yield process
         finally:
@@ -34,19 +35,39 @@ def test_importing_the_command_leaves_torch_alone():
 
 
 def test_the_default_run_learns_english():
-    output = subprocess.run([sys.executable, *TRAIN], capture_output=True, text=True, check=True).stdout
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    output = subprocess.run(
+        [sys.executable, *TRAIN], capture_output=True, env=env, check=True
+    ).stdout.decode()
     assert "step 60/60" in output
     assert 1 < float(re.search(r"Held-out loss: (\S+)", output)[1]) < 2.7
 
 
-def test_sigterm_saves_and_exits(tmp_path):
+def test_sigterm_saves_and_exits_as_unfinished(tmp_path):
     with started(*TRAIN, *TINY, "--steps", 10**6, "--checkpoint", tmp_path) as process:
         read_until(process, "step 10/")
         process.terminate()
         _, errors = process.communicate()
-    assert process.returncode == 0
+    assert process.returncode == 143
     assert ps.latest_step(tmp_path) >= 10
     assert errors == f"Saved and stopped at step {ps.latest_step(tmp_path)}. The same command resumes.\n"
+
+
+def test_when_one_host_is_preempted_all_save_and_exit_as_unfinished(tmp_path):
+    def host(rank):
+        job = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        env = os.environ | job | {"LOCAL_RANK": "0"}
+        return started(*TRAIN, *TINY, "--steps", 10**6, "--checkpoint", tmp_path, env=env)
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    with host(0) as first, host(1) as second:
+        read_until(first, "step 10/")
+        second.terminate()
+        for process in (first, second):
+            process.communicate()
+    assert (first.returncode, second.returncode) == (143, 143)
+    assert ps.latest_step(tmp_path) >= 10
 
 
 def test_torchrun_restarts_from_the_checkpoint(tmp_path):

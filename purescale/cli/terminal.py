@@ -1,0 +1,30 @@
+"""Printing that no terminal's encoding can fail, and that gives no secret away."""
+
+import codecs
+import io
+import re
+import sys
+from typing import NoReturn
+
+from purescale.files import URL
+
+_LOOKALIKES = str.maketrans("·…\ufffd", "..?")  # One for one, which keeps a chart's columns.
+
+
+def print_in_any_encoding() -> None:
+    """Spell out what standard output cannot encode, as standard error does."""
+    codecs.register_error("purescale", _in_ascii)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="purescale")
+
+
+def exit_with_error(error: object) -> NoReturn:
+    """End with one line. argparse repeats a bad argument, which may be a URL with a password."""
+    sys.exit("error: " + re.sub(rf"({URL.pattern})/?[^\s']+", r"\1/...", str(error)))
+
+
+def _in_ascii(error: UnicodeError) -> tuple[bytes | str, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    text = error.object[error.start : error.end].translate(_LOOKALIKES)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
