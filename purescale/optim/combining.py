@@ -164,7 +164,7 @@ class Partition(Combination):
         self._selectors = selectors
 
     def resolve(self, outline: Outline, paths: frozenset[str], *, staged: bool) -> Link:
-        left, chosen = paths, []
+        left, chosen = set(paths), []
         for selector in self._selectors:
             matched = select_parameters(selector, outline, role="partition")
             if left.isdisjoint(matched):
@@ -181,7 +181,7 @@ class Partition(Combination):
         return Groups(
             [
                 Group(link.resolve(outline, own, staged=staged), own - outline.frozen, own & outline.frozen)
-                for link, own in zip(self.links, [*chosen, left], strict=False)
+                for link, own in zip(self.links, [*chosen, frozenset(left)], strict=False)
                 if own
             ]
         )
@@ -202,9 +202,9 @@ class Groups(Combination):
     def init(self, params: PyTree) -> PyTree:
         values: dict[str, PyTree] = {}
         shared = defaultdict(list)
-        recipe = []
+        recipe, node = [], named(params)
         for link, paths, _ in self._active:
-            own = part(params, paths)
+            own = part(node, paths)
             form, slots = split(link.init(own), own)
             alike = frozenset(name for name in slots if name != COUNT and is_like(slots[name], own))
             keys = {name: name for name in slots}

@@ -1,7 +1,6 @@
 """Reading plain and sharded trees alike: their paths, their parts, and whether one fits another."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 import optree
@@ -53,7 +52,7 @@ def part(tree: PyTree, paths: frozenset[str]) -> Params | Sharded:
     node = named(tree)
     if isinstance(node, Sharded):
         outline = node.layout.outline
-        selected: Sharded = take_part(node, outline, paths.intersection(outline.paths))
+        selected: Sharded = take_part(node, outline, frozenset(filter(outline.names_of.__contains__, paths)))
         return selected
     structure = _select(node.structure, paths)
     return Params.tree_unflatten(structure, [node[name] for name in structure.names])
@@ -161,8 +160,4 @@ def _structure_of(treespec: optree.PyTreeSpec) -> Structure:
     return Structure(tuple(leaf_names(treespec)))
 
 
-@lru_cache(maxsize=1024)
-def _select(structure: Structure, paths: frozenset[str]) -> Structure:
-    names = tuple(name for name in structure.names if name in paths)
-    ties = tuple(tie for tie in structure.ties if tie[1] in paths)
-    return replace(structure, names=names, ties=ties, frozen=structure.frozen & paths, compute_dtype=None)
+_select = lru_cache(maxsize=1024)(Structure.select)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -170,19 +170,27 @@ class Layout:
         """The layout of just these parameters, each left where it lies."""
         if paths not in self._selections:
             buckets, sources = [], []
-            leaf = 0
-            for bucket in self.buckets:
-                runs = [run for kept, (*run,) in groupby(bucket.entries, lambda e: e.path in paths) if kept]
-                parts = [replace(bucket, entries=tuple(run)) for run in runs]
-                buckets += parts
+            places = sorted(self._places[path] for path in paths if path in self._places)
+            # Along a run of neighbours, an entry's place and its number here rise together.
+            for (index, leaf, _), run in groupby(enumerate(places), lambda x: (*x[1][:2], x[1][2] - x[0])):
+                bucket = self.buckets[index]
+                buckets.append(replace(bucket, entries=tuple(bucket.entries[place[2]] for _, place in run)))
                 if self.holds(bucket):
-                    origin = self.span(bucket).start
-                    spans = map(self.span, parts)
-                    sources += [(leaf, slice(span.start - origin, span.stop - origin)) for span in spans]
-                    leaf += 1
+                    origin, span = self.span(bucket).start, self.span(buckets[-1])
+                    sources.append((leaf, slice(span.start - origin, span.stop - origin)))
             layout = replace(self, outline=self.outline.select(paths), buckets=tuple(buckets))
             self._selections[paths] = Selection(layout, tuple(sources))
         return self._selections[paths]
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[int, int, int]]:
+        """Each parameter's bucket, the number of leaves before that, and its place among the entries."""
+        leaves = accumulate(map(self.holds, self.buckets), initial=0)
+        return {
+            entry.path: (index, leaf, place)
+            for (index, bucket), leaf in zip(enumerate(self.buckets), leaves, strict=False)
+            for place, entry in enumerate(bucket.entries)
+        }
 
     def __hash__(self) -> int:
         return hash((self.outline, self.axes, self.rank, self.zero))

@@ -47,6 +47,15 @@ class Outline:
             names[path].append(alias)
         return names
 
+    @cached_property
+    def names_within(self) -> dict[str, list[str]]:
+        """For each name and each part that holds one, the names that it is or holds."""
+        within: dict[str, list[str]] = {}
+        for name in self.structure.positions:
+            for path in (*ancestors(name), name):
+                within.setdefault(path, []).append(name)
+        return within
+
     def first_name(self, name: str) -> str:
         return self.paths[self.structure.positions[name]]
 
@@ -68,9 +77,8 @@ class Outline:
 
     def select(self, paths: Collection[str]) -> "Outline":
         """The outline of a flat `Params` that holds just these parameters."""
-        kept = tuple(path for path in self.paths if path in paths)
-        ties = tuple(tie for tie in self.structure.ties if tie[1] in paths)
-        structure = Structure(kept, ties, self.structure.modules, self.frozen.intersection(paths))
+        structure = self.structure.select(paths)
+        kept = structure.names
         treespec = optree.tree_structure(Params.tree_unflatten(structure, [torch.empty(0)] * len(kept)))  # type: ignore[arg-type]
         return Outline(structure, tuple(map(self.shape, kept)), tuple(map(self.dtype, kept)), treespec, kept)
 

@@ -36,8 +36,27 @@ class Structure:
         first = {name: position for position, name in enumerate(self.names)}
         return first | {alias: first[name] for alias, name in self.ties}
 
+    def in_order(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those of these first names that it has, in registration order."""
+        places = sorted({self.positions[name] for name in names if name in self.positions})
+        return tuple(map(self.names.__getitem__, places))
+
+    def select(self, names: Iterable[str]) -> "Structure":
+        """The structure of just those parameters."""
+        kept = self.in_order(names)
+        places = sorted(place for name in kept for place in self._ties_of.get(name, ()))
+        ties = tuple(map(self.ties.__getitem__, places))
+        return Structure(kept, ties, self.modules, self.frozen.intersection(kept))
+
+    @cached_property
+    def _ties_of(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, (_, name) in enumerate(self.ties):
+            places.setdefault(name, []).append(place)
+        return places
+
     def __hash__(self) -> int:
-        return hash(self.names)
+        return hash((len(self.names), self.names[:1], self.names[-1:]))  # Python does not keep a tuple's.
 
 
 class Params(Mapping[str, Tensor]):

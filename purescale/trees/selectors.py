@@ -13,29 +13,32 @@ Selector: TypeAlias = str | re.Pattern[str] | type | Callable[..., bool] | Seque
 
 def select_parameters(selector: Selector, outline: Outline, *, role: str) -> frozenset[str]:
     """The parameters that a selector names, or whose modules it names. `role` names it in errors."""
-    names = outline.structure.positions
+    within = outline.names_within
     chosen: set[str] = set()
     for option in _options(selector, role):
         if isinstance(option, type):
             parts = _instances(option, outline)
         elif isinstance(option, re.Pattern):
             # An open-ended pattern such as "(?!.*lora).*" speaks of each parameter, not of whole modules.
-            closed = (path for path in _module_paths(outline) if not option.fullmatch(f"{path}._"))
-            parts = {path for path in (*names, *closed) if option.fullmatch(path)}
+            parts = {
+                path
+                for path in filter(option.fullmatch, within)
+                if path in outline.structure.positions or (path and not option.fullmatch(f"{path}._"))
+            }
         else:
             parts = _accepted_parameters(option, outline)
-        found = {name for name in names if name in parts or not parts.isdisjoint(ancestors(name))}
-        _require_match(found, option, names, role)
+        found = {name for path in parts for name in within.get(path, ())}
+        _require_match(found, option, outline.structure.positions, role)
         chosen |= found
-    for path, aliases in outline.names_of.items():
-        left_out = [name for name in aliases if name not in chosen]
-        if 0 < len(left_out) < len(aliases):
-            taken = next(name for name in aliases if name in chosen)
+    paths = frozenset(map(outline.first_name, chosen))
+    for path in outline.structure.in_order(paths):
+        if left_out := [name for name in outline.names_of[path] if name not in chosen]:
+            taken = next(name for name in outline.names_of[path] if name in chosen)
             raise ValueError(
                 f"{role} splits the tied weight {path!r}: it selects {taken!r} but not {left_out[0]!r}. "
                 "Select all of its names, or none"
             )
-    return frozenset(name for name in outline.paths if name in chosen)
+    return paths
 
 
 def select_parts(selector: Selector, outline: Outline, *, role: str) -> frozenset[str]:

@@ -1,5 +1,8 @@
 """`chain` and `partition`: their results, and the names in their states."""
 
+import cProfile
+import pstats
+import re
 from collections import namedtuple
 from functools import partial
 from itertools import product
@@ -179,3 +182,17 @@ def test_a_wrong_state_or_result_is_explained():
     sums = Optimizer(dict, lambda grads, state, _, backend: (optree.tree_map(torch.sum, grads), state))
     with pytest.raises(ValueError, match=r"updates must match.*'a.weight'"):
         ps.step(sums, params, {}, tensors(1))
+
+
+@pytest.mark.parametrize(
+    "lay_out", [dict, ps.Params, partial(ps.shard, backend=None)], ids=["dict", "Params", "sharded"]
+)
+def test_init_grows_in_step_with_groups_and_tensors(lay_out):
+    def calls(groups):
+        params = lay_out({f"h.{n}.{name}": torch.zeros(2) for n in range(groups) for name in "wb"})
+        opt, profile = partition({rf"h\.{n}": adam() for n in range(groups)}), cProfile.Profile()
+        re.purge()
+        profile.runcall(opt.init, params)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(160) < 4.2 * calls(40)
