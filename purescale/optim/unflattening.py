@@ -15,6 +15,7 @@ from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rates import require
 from purescale.optim.rule import Rule, is_built_in
 from purescale.optim.slots import COUNT
+from purescale.optim.source import Source
 from purescale.optim.views import by_path
 from purescale.trees.outline import Outline, PyTree
 from purescale.trees.parts import describe
@@ -46,7 +47,7 @@ def unflatten_state(
     plan = plan_for(opt, params, backend)
     if step is not None:
         require("step", step)
-    source = _Source(state_dict, backend)
+    source = Source(state_dict, backend)
     outline = describe(params)
     groups = list(param_groups(plan.link, outline))
     entries = _entries(source.contents, groups, outline)
@@ -77,35 +78,6 @@ def unflatten_state(
                 "Use the optimizer and options that wrote it"
             )
     return state
-
-
-class _Source:
-    """A state dict that perhaps only one rank has. The others learn its tensors one at a time."""
-
-    def __init__(self, state_dict: Any, backend: Backend | None) -> None:
-        self._backend, self._holder = backend, None
-        self.contents, self.updates = state_dict, getattr(state_dict, "updates", None)
-        holders = [True] if backend is None else backend.all_gather_object(state_dict is not None)
-        if backend is not None and any(holders) and not all(holders):
-            self._holder = holders.index(True)
-            is_mine = backend.rank == self._holder
-            mine = (optree.tree_map(_without_data, state_dict), self.updates) if is_mine else None
-            contents, self.updates = backend.all_gather_object(mine)[self._holder]  # type: ignore[misc]
-            self.contents = state_dict if is_mine else contents
-        if not isinstance(self.contents, Mapping) or not {"state", "param_groups"} <= set(self.contents):
-            raise ValueError("state_dict must be an optimizer's: a dict with 'state' and 'param_groups'")
-
-    def read(self, saved: Tensor) -> Tensor:
-        if self._backend is None or self._holder is None:
-            return saved
-        value = torch.empty_like(saved, device="cpu") if saved.is_meta else saved.cpu()
-        return self._backend.broadcast(value, src=self._holder)
-
-
-def _without_data(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    return leaf.to("meta" if leaf.numel() > 1 else "cpu")
 
 
 def _entries(state_dict: Any, groups: Sequence[ParamGroup], outline: Outline) -> dict[str, dict[str, Any]]:
@@ -151,7 +123,7 @@ def _numbers(
         yield from zip(paths, group["params"], strict=True)
 
 
-def _count(source: _Source, entries: dict[str, dict[str, Any]], groups: Sequence[ParamGroup]) -> int:
+def _count(source: Source, entries: dict[str, dict[str, Any]], groups: Sequence[ParamGroup]) -> int:
     counted = [path for rule, paths in groups if rule and rule.namesake_counts for path in paths]
     counts = {int(entries[path][COUNT]): path for path in counted if COUNT in entries.get(path, ())}
     if len(counts) > 1:
@@ -176,7 +148,7 @@ def _count(source: _Source, entries: dict[str, dict[str, Any]], groups: Sequence
     return int(has_moved)
 
 
-def _read(field: Field, entries: dict[str, dict[str, Any]], source: _Source, optional: bool) -> PyTree:
+def _read(field: Field, entries: dict[str, dict[str, Any]], source: Source, optional: bool) -> PyTree:
     saved = {path: entries[path][field.key] for path in field.paths if field.key in entries[path]}
     if not optional and (missing := [path for path in field.paths if path not in saved]):
         hint = (
@@ -193,7 +165,7 @@ def _read(field: Field, entries: dict[str, dict[str, Any]], source: _Source, opt
     return source.read(torch.as_tensor(value)).to(field.value.device, copy=True)
 
 
-def _fill(field: Field, saved: dict[str, Any], source: _Source) -> PyTree:
+def _fill(field: Field, saved: dict[str, Any], source: Source) -> PyTree:
     tree = field.value
     if isinstance(tree, Sharded):
         shapes = {path: tree.layout.outline.shape(path) for path in saved}

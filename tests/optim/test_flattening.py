@@ -121,7 +121,8 @@ def test_a_schedule_resumes_though_torch_keeps_no_count_for_sgd(momentum):
 
 
 @pytest.mark.parametrize("layout", ["zero3", "pipeline"])
-def test_any_state_goes_to_one_rank_and_comes_back_from_it(layout):
+def test_any_state_goes_to_one_rank_and_comes_back_from_it_as_data(layout, monkeypatch):
+    monkeypatch.delattr(ps.Backend, "all_gather_object")
     groups = {"z": per_tensor(factored()), "a": heavy_ball(), "m": ps.optim.lamb()}
     opt = partition(groups, default=chain(adam(), slow_down()))
 
