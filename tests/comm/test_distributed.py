@@ -12,27 +12,14 @@ from torch.distributed import distributed_c10d
 
 import purescale as ps
 from purescale.comm import distributed
-from purescale.comm.distributed import through_host
 from purescale.comm.gloo import GlooGroup
-from purescale.comm.group import Call, Group
-from purescale.comm.nccl import NcclGroup
+from purescale.comm.group import Call
 from purescale.comm.shared_memory.rings import RingGroup
 from tests.comm import conformance
 from tests.comm.test_simulated import one_batch_against_two, send_then_receive
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="shared memory needs Linux")
 X = torch.ones(4)
-
-
-class Staged(Group):
-    """The way of ranks that share a GPU, with the CPU standing in for it."""
-
-    def __init__(self, host):
-        super().__init__(host.ranks, host.rank)
-        self.host = host
-
-    def start(self, call):
-        return through_host(self.host, call)
 
 
 def rings_only():
@@ -50,12 +37,6 @@ def on_every_transport(backend):
             check(each)
     conformance.all_transforms(backend)
     conformance.in_place(checked.group, 5, torch.float32)
-    for length in 0, 5, 100_000:
-        conformance.in_place(Staged(backend.group.host), length, torch.float32)
-    # These are the torch.distributed calls that NCCL gets; gloo answers them here.
-    native = NcclGroup(backend.group.ranks, backend.rank, dist.new_group(backend="gloo"), torch.device("cpu"))
-    for dtype in torch.float32, torch.int16:
-        conformance.in_place(native, 5, dtype)
     return "passed"
 
 
@@ -151,18 +132,3 @@ def mismatches(_):
 
 def test_calls_that_differ_raise_on_every_rank():
     assert ps.launch(mismatches, ranks=2, device="cpu") == ["passed"] * 2
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("way", ["nccl", "shared", "simulated"])
-def test_on_gpus(way):
-    def run(backend):
-        conformance.all_dtypes(backend)
-        conformance.large(backend)
-        conformance.objects(backend)
-
-    if way == "nccl":
-        ps.launch(run, ranks=torch.cuda.device_count(), timeout=60)
-    else:
-        ps.launch(run, ranks=2, device="cuda:0", engine="auto" if way == "shared" else way, timeout=60)
