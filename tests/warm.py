@@ -18,6 +18,7 @@ PRELOADED = [
     *("purescale.checkpoint", "purescale.comm", "purescale.moe", "purescale.pipelining", "pytest"),
     "torch.fx.experimental.symbolic_shapes",  # Autograd imports it, and sympy, in a first backward pass.
 ]
+IRRELEVANT = "PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR"  # torch.optim sets the second, as it is first used.
 MOST_DESCRIPTORS = 64
 
 
@@ -27,7 +28,7 @@ class Server:
 
     def popen(self, command, *, pass_fds, env):
         """Stands in for `subprocess.Popen`. Variables are read at import, so others need a fresh start."""
-        environment = {name: value for name, value in env.items() if name != "PYTEST_CURRENT_TEST"}
+        environment = {name: value for name, value in env.items() if name not in IRRELEVANT}
         if self._process is None:
             self._line, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
             self._environment = environment

@@ -13,7 +13,7 @@ from purescale.checkpoint.naming import NamedTree, is_within, names_in
 from purescale.checkpoint.omissions import left_over
 from purescale.comm import Backend
 from purescale.trees.outline import PyTree, join
-from purescale.trees.ownership import empty_like, is_adoptable, release
+from purescale.trees.ownership import empties_like, is_adoptable, release
 from purescale.trees.params import Params
 from purescale.trees.sharded import Sharded, bucket_leaves
 
@@ -73,19 +73,18 @@ class Filler:
             return self._read_tensor(path, like, donate)
         if not isinstance(like, Sharded):
             return self._scalars[path]
-        leaves = []
-        for bucket, leaf in bucket_leaves(like):
-            leaves.append(self._allocate(leaf, donate))
+        leaves = self._allocate(like.leaves, donate)
+        for (bucket, _), leaf in zip(bucket_leaves(like), leaves, strict=True):
             for piece in like.layout.pieces(bucket):
                 name, stored = self._sources[join(path, piece.path)]
-                self._reader.read_into(leaves[-1][piece.in_leaf], name, stored, piece.start)
+                self._reader.read_into(leaf[piece.in_leaf], name, stored, piece.start)
         return Sharded(like.layout, leaves)
 
     def _read_tensor(self, path: str, like: Tensor, donate: bool) -> Tensor:
         name, stored = self._sources[path]
         key = id(like), self._entries[name].names[0]
         if key not in self._tensors:  # Leaves that are one tensor both here and there stay one.
-            out = self._allocate(like, donate)
+            (out,) = self._allocate([like], donate)
             self._reader.read_into(out.view(-1), name, stored)
             if not like.is_contiguous():
                 # A memory format chooses kernels, and so decides the last bits of a resumed run.
@@ -93,11 +92,15 @@ class Filler:
             self._tensors[key] = out.requires_grad_(like.requires_grad)
         return self._tensors[key]
 
-    def _allocate(self, like: Tensor, donate: bool) -> Tensor:
-        if like.is_meta:
-            return torch.empty(like.shape, dtype=like.dtype, device=self._backend.device)
-        is_reusable = donate and not like.is_inference() and is_adoptable(like)
-        return like.detach() if is_reusable else empty_like(like)
+    def _allocate(self, likes: Sequence[Tensor], donate: bool) -> list[Tensor]:
+        found = {}
+        for index, like in enumerate(likes):
+            if like.is_meta:
+                found[index] = torch.empty(like.shape, dtype=like.dtype, device=self._backend.device)
+            elif donate and not like.is_inference() and is_adoptable(like):
+                found[index] = like.detach()
+        new = iter(empties_like([like for index, like in enumerate(likes) if index not in found]))
+        return [found[index] if index in found else next(new) for index in range(len(likes))]
 
     def _find(self, names: Sequence[str]) -> tuple[str, Stored | Scalar]:
         """This rank's copy of the entry that has any of a tied weight's names."""

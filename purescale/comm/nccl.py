@@ -25,11 +25,15 @@ class NcclGroup(Group):
     def start(self, call: Call) -> Wait:
         if call.op and call.input.dtype == torch.int16:
             return self._widened(call)
-        works = self._launch(call)
+        works, starter = self._launch(call), _stream_for(call.input)
 
         def wait() -> None:
             for work in works:
                 work.wait()
+            # Once waited for, a tensor's memory may go to new work on the stream that it was made on.
+            if (waiter := _stream_for(call.input)) != starter:
+                for tensor in (call.input, call.output, *(x for _, x in (*call.sends, *call.recvs))):
+                    tensor.record_stream(waiter)
 
         return wait
 
@@ -64,6 +68,10 @@ class NcclGroup(Group):
             call.output.copy_(out)
 
         return wait
+
+
+def _stream_for(x: Tensor) -> Any:
+    return torch.accelerator.current_stream(x.device)
 
 
 def _numbers(x: Tensor) -> Tensor:

@@ -96,7 +96,3 @@ def _empty_like(tensor: Tensor) -> Tensor:
         span = range(start, start + len(tensor))
         return empty_in_room(span, storage.nbytes() // tensor.itemsize, tensor.dtype, tensor.device)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-
-
-def empty_like(tensor: Tensor) -> Tensor:
-    return empties_like([tensor])[0]

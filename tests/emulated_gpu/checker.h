@@ -43,7 +43,7 @@ struct Block {
   char* stop;
   bool is_pinned;
   int64_t stream;  // Once it is freed, the next allocation on this stream may have its memory.
-  std::set<int64_t> recorded;
+  std::set<int64_t> recorded;  // But only behind the work that these streams have by then.
   std::vector<Access> accesses;
   std::vector<Copy> copies;
 };
@@ -126,8 +126,9 @@ inline void release(char* start) {
   reveal(block);
   for (const Copy& copy : block.copies)
     if (!copy.keeps_block) faults.push_back("early free: pinned memory is still being copied");
+  block.recorded.insert(block.stream);
   for (const Access& earlier : block.accesses)
-    if (!block.is_pinned && !block.recorded.contains(earlier.stream) && !is_done(earlier, block.stream))
+    if (!block.is_pinned && std::ranges::none_of(block.recorded, [&](int64_t at) { return is_done(earlier, at); }))
       faults.push_back(std::string("early free: another stream may still run ") + earlier.what);
   copied.erase(&block);
   blocks.erase(start);
