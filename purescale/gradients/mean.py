@@ -1,8 +1,8 @@
-"""A mean whose parts lie on several ranks and in several microbatches."""
+"""Means and sums whose parts lie on several ranks and in several microbatches."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, overload
 
 import torch
 from torch import Tensor
@@ -10,27 +10,31 @@ from torch import Tensor
 from purescale.trees.devices import to_device
 from purescale.trees.private import register_node
 
+Scalar: TypeAlias = Tensor | float
+
 
 @dataclass(frozen=True, eq=False)
 class Mean:
     """A sum and a count. Both are added up over all ranks and microbatches before they are divided.
 
-    Use it wherever the count is not the number of rows, as with masked tokens. `mean + scalar` adds a term
-    such as a penalty, weighted by the count; `mean * scalar` scales it. A mean of nothing is 0, even if
-    its total is NaN. The count may be a sum of weights, but takes no gradient.
+    Use it where you would divide by hand, as with masked tokens. `mean + scalar` adds a term such as a
+    penalty, weighted by the count; `mean * scalar` scales it. Means and `Sum`s add, each with its own count.
+    A mean of nothing is 0, even if its total is NaN. The count may be a sum of weights, and has no gradient.
     """
 
     total: Tensor
-    count: Tensor | float
+    count: Scalar
 
-    def __add__(self, term: "Mean | Tensor | float") -> "Mean":
-        if isinstance(term, Mean):
-            if term.count is not self.count:
-                raise TypeError(
-                    "two Means with different counts cannot be added, as a loss has one count. "
-                    "Put both terms over one count, and report the other Mean in aux"
-                )
+    @overload
+    def __add__(self, term: Scalar) -> "Mean": ...
+    @overload
+    def __add__(self, term: "Counted") -> "Counted": ...
+    def __add__(self, term: "Counted | Scalar") -> "Counted":
+        # Numbers that are equal here may differ on another rank, which would then have more terms.
+        if isinstance(term, Mean) and term.count is self.count:
             return Mean(self.total + term.total, self.count)
+        if isinstance(term, Counted):
+            return terms_of(self) + term
         # A 16-bit term would overflow or round, once multiplied by thousands of tokens.
         weighted = torch.as_tensor(term, dtype=torch.float64) * self.count
         dtypes = (torch.float32, torch.result_type(self.total, term))
@@ -41,16 +45,28 @@ class Mean:
             return Mean(self.total + weighted.where(is_counted, 0), self.count)
         return Mean(self.total + (weighted if self.count else weighted.nan_to_num()), self.count)
 
-    def __sub__(self, term: "Mean | Tensor | float") -> "Mean":
-        return self + term * -1
+    @overload
+    def __sub__(self, term: Scalar) -> "Mean": ...
+    @overload
+    def __sub__(self, term: "Counted") -> "Counted": ...
+    def __sub__(self, term: "Counted | Scalar") -> "Counted":
+        return self + -term
 
-    def __mul__(self, factor: Tensor | float) -> "Mean":
+    def __radd__(self, term: Scalar) -> "Mean":
+        return self + term
+
+    def __rsub__(self, term: Scalar) -> "Mean":
+        return -self + term
+
+    def __mul__(self, factor: Scalar) -> "Mean":
         return Mean(self.total * factor, self.count)
 
-    def __truediv__(self, divisor: Tensor | float) -> "Mean":
+    def __truediv__(self, divisor: Scalar) -> "Mean":
         return Mean(self.total / divisor, self.count)
 
-    __radd__ = __add__
+    def __neg__(self) -> "Mean":
+        return self * -1
+
     __rmul__ = __mul__
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None, tuple[str, ...]]:
@@ -61,8 +77,120 @@ class Mean:
         return cls(*children)
 
 
-register_node(Mean)
+class _Arithmetic:
+    """What follows from `+` and `*`."""
+
+    def __add__(self, term: "Counted | Scalar") -> "Counted":
+        raise NotImplementedError
+
+    def __mul__(self, factor: Scalar) -> Self:
+        raise NotImplementedError
+
+    def __radd__(self, term: Scalar) -> "Counted":
+        return self + term
+
+    def __sub__(self, term: "Counted | Scalar") -> "Counted":
+        return self + -term
+
+    def __rsub__(self, term: Scalar) -> "Counted":
+        return -self + term
+
+    def __rmul__(self, factor: Scalar) -> Self:
+        return self * factor
+
+    def __truediv__(self, divisor: Scalar) -> Self:
+        return self * (1 / divisor)
+
+    def __neg__(self) -> Self:
+        return self * -1
 
 
-def is_mean(node: object) -> bool:
-    return isinstance(node, Mean)
+@dataclass(frozen=True, eq=False)
+class Sum(_Arithmetic):
+    """A total that is added up over all ranks and microbatches, and not divided.
+
+    `sum + scalar` adds a term that counts once, such as a penalty on the weights; `sum * scalar` scales it.
+    Sums and `Mean`s add.
+    """
+
+    total: Tensor
+
+    def __add__(self, term: "Counted | Scalar") -> "Counted":
+        return Sum(self.total + term.total) if isinstance(term, Sum) else terms_of(self) + term
+
+    def __mul__(self, factor: Scalar) -> "Sum":
+        return Sum(self.total * factor)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None, tuple[str, ...]]:
+        return (self.total,), None, ("total",)
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Iterable[Any]) -> Self:
+        return cls(*children)
+
+
+@dataclass(frozen=True, eq=False)
+class Terms(_Arithmetic):
+    """What adding `Mean`s and `Sum`s gives. Ranks and microbatches pair the Means by their places."""
+
+    sum: Sum | None
+    means: tuple[Mean, ...]
+
+    def __add__(self, term: "Counted | Scalar") -> "Counted":
+        if isinstance(term, Counted):
+            other = terms_of(term)
+            total = Sum(self.sum.total + other.sum.total) if self.sum and other.sum else self.sum or other.sum
+            return Terms(total, self.means + other.means)
+        if isinstance(term, int) and not term:  # Where Python's `sum` starts.
+            return self
+        first, *others = self.means or [Mean(torch.zeros((), device="cpu"), 1)]
+        return Terms(self.sum, (first + term, *others))
+
+    def __mul__(self, factor: Scalar) -> "Terms":
+        return Terms(self.sum and self.sum * factor, tuple(mean * factor for mean in self.means))
+
+    def __repr__(self) -> str:
+        return " + ".join(repr(term) for term in (self.sum, *self.means) if term)
+
+    def pairs(self) -> list[tuple[Tensor, Scalar]]:
+        """Each total with its count. That of the Sum is 0, which divides by 1."""
+        own = [(self.sum.total, 0)] if self.sum else []
+        return [*own, *((mean.total, mean.count) for mean in self.means)]
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None, tuple[str, ...]]:
+        return (self.sum, self.means), None, ("sum", "means")
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Iterable[Any]) -> Self:
+        return cls(*children)
+
+
+Counted: TypeAlias = Mean | Sum | Terms
+for _node in (Mean, Sum, Terms):
+    register_node(_node)
+
+
+def is_counted(node: object) -> bool:
+    return isinstance(node, Counted)
+
+
+def terms_of(loss: Counted) -> Terms:
+    if isinstance(loss, Terms):
+        return loss
+    return Terms(None, (loss,)) if isinstance(loss, Mean) else Terms(loss, ())
+
+
+def as_float64(x: Scalar, device: torch.device) -> Tensor:
+    """Outside any graph."""
+    if isinstance(x, Tensor):
+        return to_device(x.detach(), device).double()
+    return torch.full((), x, dtype=torch.float64, device=device)
+
+
+def without_empty_nan(total: Tensor, count: Tensor) -> Tensor:
+    """`mean * count` is NaN where nothing was counted, and stands for 0."""
+    return total.where(~total.isnan() | (count != 0), 0)
+
+
+def divisor_of(count: Tensor) -> Tensor:
+    return count.where(count != 0, 1)

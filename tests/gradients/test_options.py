@@ -1,5 +1,6 @@
 """Auxiliary results, buffers, keys, precision, generation, and bad input."""
 
+import collections
 from collections import UserDict
 from dataclasses import dataclass
 
@@ -264,3 +265,21 @@ def test_gradients_map_with_their_parameters():
     params = ps.shard({"w": t(1, 2)}, None)
     stepped = optree.tree_map(torch.sub, params, ps.value_and_grad(linear)(params, t(2))[1])
     assert ps.unshard(stepped, None)["w"].tolist() == [0, 1]
+
+
+def test_a_rank_with_no_rows_learns_the_containers_of_aux_from_data(monkeypatch):
+    monkeypatch.delattr(ps.Backend, "all_gather_object")
+    Scores = collections.namedtuple("Scores", "hits rows")
+
+    def loss_fn(params, x):
+        return linear(params, x), {
+            1: Scores(ps.Mean((x > 1).sum(), len(x)), x),
+            "all": [(ps.Mean(x.sum(), 2),)],
+        }
+
+    def run(backend):
+        return ps.evaluate(loss_fn, backend, has_aux=True)({"w": t(1)}, [t(), t(1, 5)][backend.rank])[1]
+
+    aux = simulate(run, 2)[0]
+    assert aux == {1: (0.5, None), "all": [(3,)]}
+    assert (aux[1].hits.dtype, aux["all"][0][0].dtype) == (torch.float32, torch.float64)

@@ -1,0 +1,164 @@
+"""Joining a loss function's auxiliary results over microbatches, and its Means and Sums over ranks too."""
+
+import zlib
+from collections import namedtuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from types import SimpleNamespace
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from purescale.comm.backend import Backend
+from purescale.comm.collectives import all_gather_json
+from purescale.gradients.mean import Counted, as_float64, divisor_of, is_counted, terms_of, without_empty_nan
+from purescale.gradients.placeholders import materialise
+from purescale.trees.devices import to_device
+from purescale.trees.dtypes import dtype_named, name_of
+from purescale.trees.outline import PyTree, walk
+
+
+@dataclass(eq=False)
+class _Pending:
+    """A leaf whose value needs all ranks."""
+
+    parts: list[Tensor]
+    """Totals and counts by turns, in float64."""
+    dtype: torch.dtype
+
+
+class Auxiliary:
+    """One call's aux on one rank."""
+
+    def __init__(self, rows: Backend, microbatches: int) -> None:
+        self._rows, self._microbatches = rows, microbatches
+        self._trees: list[PyTree] = []
+
+    def add(self, aux: PyTree) -> None:
+        self._trees.append(optree.tree_map(self._kept, aux, is_leaf=is_counted))
+
+    def signature(self) -> int:
+        """A small number that ranks with the same Means share. It is 0 on a rank that had no rows."""
+        return 1 + zlib.crc32(repr(_shapes(self._trees[0])).encode()) % 2**16 if self._trees else 0
+
+    def finish(self, *, is_alike: bool) -> PyTree:
+        """The joined aux. Unless all ranks have one `signature`, they first compare their Means."""
+        aux: PyTree = optree.tree_map(self._join, *self._trees) if self._trees else None
+        pending = list(_pending(aux).values())
+        if not is_alike and self._rows.size > 1:
+            aux, pending = self._agree(aux, pending)
+        if not pending:
+            return aux
+        parts = [part for leaf in pending for part in leaf.parts]
+        flat = torch.cat([part.flatten() for part in parts])
+        self._rows.group.all_reduce(flat, "sum", label="aux").wait()
+        sums = map(Tensor.view_as, flat.split([part.numel() for part in parts]), parts)
+        values = {}
+        for leaf in pending:
+            means = (next(sums) / divisor_of(next(sums)) for _ in leaf.parts[::2])
+            values[id(leaf)] = reduce(torch.add, means).to(leaf.dtype)
+        return _filled(aux, values)
+
+    def _kept(self, leaf: Any) -> Any:
+        """A leaf, as it outlives the microbatch. A Mean's parts may come from the host."""
+        if not isinstance(leaf, Counted):
+            return materialise(leaf)
+        kept, device = _Pending([], torch.float32), self._rows.device
+        for total, count in terms_of(leaf).pairs():
+            total = to_device(torch.as_tensor(materialise(total)), device)
+            kept.dtype = torch.promote_types(kept.dtype, total.dtype)
+            total, count = total.double(), as_float64(materialise(count), device)
+            is_sum = not kept.parts and terms_of(leaf).sum is not None
+            kept.parts += [total if is_sum else without_empty_nan(total, count), count]
+        return kept
+
+    def _join(self, *leaves: Any) -> Any:
+        """One leaf, from all microbatches."""
+        if self._microbatches == 1:
+            return leaves[0]
+        if isinstance(leaves[0], _Pending):
+            by_part = zip(*(leaf.parts for leaf in leaves), strict=True)
+            return _Pending([reduce(torch.add, parts) for parts in by_part], leaves[0].dtype)
+        if isinstance(leaves[0], Tensor) and len({leaf.shape[1:] for leaf in leaves}) == 1:
+            return torch.cat([torch.atleast_1d(leaf) for leaf in leaves])
+        return list(leaves)
+
+    def _agree(self, aux: PyTree, pending: list[_Pending]) -> tuple[PyTree, list[_Pending]]:
+        """Check that all ranks have the same Means. One that had no rows takes the others', at zero."""
+        mine = [_shapes(aux), _described(aux, pending)] if self._trees else None
+        told = [pair for pair in enumerate(all_gather_json(self._rows.group, mine)) if pair[1] is not None]
+        (first, (expected, description)), *others = told or [(0, ({}, None))]
+        for rank, (theirs, _) in others:
+            if theirs != expected:
+                raise ValueError(
+                    f"aux holds the Means {expected} on rank {first}, but {theirs} on rank {rank}"
+                )
+        if self._trees:
+            return aux, pending
+        blanks = [
+            _Pending(
+                [torch.zeros(x, dtype=torch.float64, device=self._rows.device) for x in shapes], torch.float32
+            )
+            for shapes in expected.values()
+        ]
+        return _rebuilt(description, blanks), blanks
+
+
+def _pending(aux: PyTree) -> dict[str, _Pending]:
+    found = ((path, leaf) for path, leaf in walk(aux) if isinstance(leaf, _Pending))
+    return dict(sorted(found, key=lambda pair: pair[0]))
+
+
+def _shapes(aux: PyTree) -> dict[str, list[list[int]]]:
+    return {path: [list(part.shape) for part in leaf.parts] for path, leaf in _pending(aux).items()}
+
+
+def _filled(aux: PyTree, values: Mapping[int, Tensor]) -> PyTree:
+    def fill(leaf: Any) -> Any:
+        if isinstance(leaf, _Record):
+            return _Record(**_filled(vars(leaf), values))
+        return values.get(id(leaf), leaf)
+
+    return optree.tree_map(fill, aux)
+
+
+class _Record(SimpleNamespace):
+    """Stands for a node of the user's own class, on a rank that has never seen one."""
+
+
+def _described(node: PyTree, pending: list[_Pending]) -> Any:
+    """The containers of a tree, and where its Means lie in them, as JSON."""
+    if isinstance(node, _Pending):
+        return ["mean", pending.index(node), name_of(node.dtype)]
+    if node is None or optree.tree_is_leaf(node):
+        return None
+    children, _, keys, _ = optree.tree_flatten_one_level(node)
+    if optree.is_namedtuple(node):
+        kind, keys = "namedtuple", node._fields
+    else:
+        kinds = {"dict": Mapping, "list": list, "tuple": tuple, "record": object}
+        kind = next(name for name, cls in kinds.items() if isinstance(node, cls))
+    names = [key if isinstance(key, int) and kind == "dict" else str(key) for key in keys]
+    return [kind, names, [_described(child, pending) for child in children]]
+
+
+def _rebuilt(description: Any, blanks: list[_Pending]) -> PyTree:
+    def children() -> Iterator[PyTree]:
+        return (_rebuilt(child, blanks) for child in description[2])
+
+    match description:
+        case ["mean", number, dtype]:
+            blanks[number].dtype = dtype_named(dtype)
+            return blanks[number]
+        case ["dict", keys, _]:
+            return dict(zip(keys, children(), strict=True))
+        case ["record", keys, _]:
+            return _Record(**dict(zip(keys, children(), strict=True)))
+        case ["namedtuple", keys, _]:
+            return namedtuple("Aux", keys)(*children())
+        case ["list" | "tuple" as kind, _, _]:
+            return list(children()) if kind == "list" else tuple(children())
+    return None
