@@ -49,7 +49,8 @@ def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
     """A tensor's values in row-major order, as flat and contiguous tensors in host memory."""
     flat, length = tensor.detach().reshape(-1), BLOCK_BYTES // tensor.itemsize
     for start in range(0, len(flat), length):
-        yield flat[start : start + length].cpu().resolve_conj().resolve_neg().contiguous()
+        block = flat if len(flat) <= length else flat[start : start + length]
+        yield block.cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def checksums_of(tensor: Tensor) -> str:

@@ -108,6 +108,7 @@ def _agree(
     holdings: list[Holdings] = []
 
     def describe() -> tuple[int, int | None]:
+        backend.checks.require()
         local_path(directory)
         options = as_count("step", step, least=0), None if keep is None else as_count("keep", keep, least=1)
         holdings.append(Holdings(tree, backend))

@@ -110,6 +110,15 @@ def test_bad_options_on_one_rank_raise_on_all(tmp_path, options, kind):
     assert_all_raise(run, 2, kind, list(options)[-1])
 
 
+def test_a_failed_check_of_the_step_before_stops_the_save(tmp_path):
+    def run(backend):
+        backend.checks.add(torch.tensor(backend.rank), lambda value: "the batches differ" if value else None)
+        save(tmp_path, backend, 0)
+
+    assert_all_raise(run, 2, ValueError, "the batches differ")
+    assert not os.listdir(tmp_path)
+
+
 def test_wrong_backends_and_folders_are_refused(tmp_path):
     assert_all_raise(lambda b: ps.save(tmp_path, ps.shard(weights(), b), None, step=0), 2, ValueError, "of 2")
     assert_all_raise(lambda b: save(tmp_path / str(b.rank), b, 0), 2, ValueError, "shared file system")
