@@ -112,7 +112,7 @@ def _start(job: Job) -> None:
     options: dict[str, Any] = {"device": job.device, "timeout": job.timeout}
     try:
         if _started_ranks():
-            step = join(ps.connect(**options), job)
+            step = join(_connect(options), job)
         else:
             text = ps.models.read_text(job.data, length=job.length)
             step = ps.launch(run_rank, job, text, ranks=job.ranks, **options)[0]
@@ -124,6 +124,14 @@ def _start(job: Job) -> None:
             Console().show_cursor()  # A rank that is killed while it draws the bar leaves the cursor hidden.
     if step < job.steps:
         sys.exit(STOPPED)
+
+
+def _connect(options: dict[str, Any]) -> "ps.Backend":
+    try:
+        return ps.connect(**options)
+    except RuntimeError as error:  # torch's own, where a host never comes.
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"the ranks did not meet ({cause}): start them all, or raise --timeout.") from None
 
 
 def _started_ranks() -> int | None:

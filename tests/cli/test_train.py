@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -256,6 +257,8 @@ def test_the_timeout_reaches_the_ranks(command, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "1")
     command("--timeout 9 --json")
     assert asked == [7.5, 9]
+    monkeypatch.setattr(ps, "connect", Mock(side_effect=RuntimeError("1/2 clients joined\nframe #0")))
+    assert re.fullmatch(r"error: the ranks did not meet \(1/2 clients joined\).*--timeout\.", command(""))
 
 
 @pytest.mark.parametrize(
