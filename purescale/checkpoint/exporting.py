@@ -19,6 +19,7 @@ from purescale.checkpoint.naming import is_within
 from purescale.checkpoint.restoring import read_step
 from purescale.comm.backend import local_backend
 from purescale.files import durably, local_path, sync_folder
+from purescale.trees.dtypes import cast_in_range
 
 INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
@@ -254,16 +255,5 @@ def _write_weights(reader: files.Reader, weights: list[_Weight], path: Path) -> 
         for weight in weights:
             for piece in weight.stored.slices:
                 for block in reader.blocks(weight.source, weight.stored, piece):
-                    rounded = _rounded(block, weight)
+                    rounded = cast_in_range(block, weight.dtype, repr(weight.source))
                     file.write(files.memory_of(rounded))
-
-
-def _rounded(block: torch.Tensor, weight: _Weight) -> torch.Tensor:
-    if block.dtype == weight.dtype:
-        return block
-    magnitudes, limit = block.double().abs(), torch.finfo(weight.dtype).max
-    if ((magnitudes > limit) & magnitudes.isfinite()).any():
-        raise ValueError(
-            f"{weight.source!r} has values beyond the {limit} of {weight.dtype}: use a wider type"
-        )
-    return block.to(weight.dtype)

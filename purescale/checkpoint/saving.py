@@ -72,7 +72,6 @@ def save(
         OSError: On every rank, if any cannot write. Saved steps are then as they were.
     """
     backend = checked_backend(backend)
-    backend.checks.require()
     job, parts = _agree(directory, tree, backend, step, keep, copy=not wait)
     if wait:
         _finish(job, backend, lambda: job.write(backend.rank, parts))

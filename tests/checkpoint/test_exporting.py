@@ -126,7 +126,7 @@ def test_buffers_keep_their_type_whichever_part_holds_them(tmp_path, part, name)
         ({"parts": ["a"], "exclude": "w"}, "no tensor to export"),
         ({"parts": ["a"], "dtype": torch.int8}, "floating type"),
         ({"parts": ["a"], "dtype": torch.float8_e8m0fnu}, "floating type"),
-        ({"parts": ["big"], "dtype": torch.float16}, r"'big\.w' has values beyond"),
+        ({"parts": ["big"], "dtype": torch.float16}, r"'big\.w' holds 100000, which torch.float16 cannot"),
         ({"parts": ["a"], "config": __file__}, "is not JSON"),
     ],
 )
