@@ -90,8 +90,8 @@ class Auxiliary:
         """Check that all ranks have the same Means. One that had no rows takes the others', at zero."""
         mine = [_shapes(aux), _described(aux, pending)] if self._trees else None
         told = [pair for pair in enumerate(all_gather_json(self._rows.group, mine)) if pair[1] is not None]
-        (first, (expected, description)), *others = told or [(0, ({}, None))]
-        for rank, (theirs, _) in others:
+        first, (expected, description) = told[0] if told else (0, ({}, None))
+        for rank, (theirs, _) in told:
             if theirs != expected:
                 raise ValueError(
                     f"aux holds the Means {expected} on rank {first}, but {theirs} on rank {rank}"
