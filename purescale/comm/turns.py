@@ -42,7 +42,7 @@ class Turns:
                         randomness.seed_generators(self._seeds[rank], self._device)
                         threads[rank].start()
                     self._yielded.get()
-                    states[rank] = randomness.get_states(self._device, states.get(rank))
+                    states[rank] = randomness.get_states(self._device)
             for thread in threads:
                 thread.join()
         except BaseException:

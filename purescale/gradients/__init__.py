@@ -2,5 +2,6 @@
 
 from purescale.gradients.functions import evaluate, value_and_grad, with_weights
 from purescale.gradients.mean import Mean
+from purescale.gradients.microbatches import Microbatches
 
-__all__ = ["Mean", "evaluate", "value_and_grad", "with_weights"]
+__all__ = ["Mean", "Microbatches", "evaluate", "value_and_grad", "with_weights"]

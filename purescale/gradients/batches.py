@@ -1,56 +1,217 @@
-"""Cutting a batch into microbatches."""
+"""Cutting a batch into microbatches, in step with the other ranks."""
 
-from collections.abc import Mapping
-from typing import Any
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Self
 
-import numpy as np
-import optree
 import torch
 from torch import Tensor
 
-from purescale.trees.devices import to_device
-from purescale.trees.outline import PyTree, walk
+from purescale.comm.agreement import raising_together
+from purescale.comm.backend import Backend
+from purescale.gradients.holders import CUT_IT_YOURSELF, Holder
+from purescale.gradients.microbatches import Microbatches
+from purescale.trees.outline import PyTree, join
+
+_NEVER = 1 << 62
 
 
-class Microbatches:
-    """A batch, cut along its first dimension into parts that differ by at most one row.
+class _Part(NamedTuple):
+    holder: Holder
+    start: int
+    stop: int
 
-    Scalars and leaves that are not tensors go to every part. Parts are moved to the device when asked for.
+
+class _Vote(NamedTuple):
+    """What a rank says of its batch. All learn the largest of each, so a least is negated."""
+
+    has_failed: int
+    parts: int
+    asked: int
+    minus_limit: int
+    """The parts of a rank that cannot make an empty one."""
+    is_uncounted: int
+    has_watched_lists: int
+    lengths: int
+    minus_lengths: int
+    alike: int
+    minus_alike: int
+
+
+class Complaints:
+    """Guesses about a batch's rows on which a result came to depend, on this rank."""
+
+    def __init__(self) -> None:
+        self.are_possible = False
+        """The same on all ranks."""
+        self._first: str | None = None
+
+    def add(self, complaint: str) -> None:
+        self._first = self._first or complaint
+
+    def require_none(self) -> None:
+        if self._first is not None:
+            raise ValueError(self._first)
+
+    def require_none_among(self, backend: Backend) -> None:
+        if self.are_possible:
+            raising_together(backend, self.require_none)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """A loss that trips over a list that was wrongly cut would not say why."""
+        try:
+            yield
+        except Exception:
+            self.require_none()
+            raise
+
+
+class CutBatch:
+    """This rank's microbatches, which differ by at most one row, or are those of a `Microbatches`.
+
+    Every rank makes one and calls `agree`; its message goes from host to host. All then have the same `count`
+    of microbatches, of which the last may be empty. Each is moved to the device when asked for.
+
+    Args:
+        count: The most parts to cut a batch into.
+        is_scheduled: Whether there must be exactly `count`.
+        runs_empty: Whether even the empty ones will be asked for.
+        copies: Whether the batch's memory may be written before they have been used.
     """
 
-    def __init__(self, batch: PyTree, count: int, device: torch.device) -> None:
-        require_count(count)
-        self.whole, self._count, self._device = optree.tree_map(_readable, batch), count, device
-        self._lengths = {path: len(leaf) for path, leaf in walk(self.whole) if _has_rows(leaf)}
-        if count > 1 and not self._lengths:
-            raise ValueError(f"the batch holds no tensor with rows to cut into {count} microbatches")
-        if count > 1:
-            self.rows(0)
+    def __init__(
+        self,
+        batch: PyTree,
+        count: int,
+        backend: Backend,
+        *,
+        is_scheduled: bool = False,
+        runs_empty: bool = False,
+        copies: bool = False,
+        complaints: Complaints | None = None,
+    ) -> None:
+        self.count, self.complaints = count, complaints or Complaints()
+        self._backend, self._is_scheduled, self._runs_empty = backend, is_scheduled, runs_empty
+        self._is_given = isinstance(batch, Microbatches)
+        self._holders: list[Holder] = []
+        self._parts: list[_Part] = []
+        self._failure: Exception | None = None
+        self._doubt: str | None = None
+        try:
+            self._holders = [Holder(item) for item in (batch if self._is_given else [batch])]
+            if copies:
+                self._holders = [Holder(holder.copy()) for holder in self._holders]
+            self._parts = self._cut()
+        except (ValueError, TypeError) as error:
+            self._failure = error
+        self._votes = torch.tensor(self._vote(), dtype=torch.int64, device="cpu")
+        self._handle = backend.group.all_reduce(self._votes, "max", label="microbatches")
+
+    def agree(self) -> Self:
+        """Wait for the other ranks' hosts. If any rank's batch cannot be used, all raise."""
+        self._handle.wait()
+        most = _Vote._make(self._votes.tolist())
+        # Lists of fields would be equally long on all ranks.
+        are_lists_rows = most.alike > -most.minus_alike
+        is_cut = not self._is_given and self.count > 1
+        if are_lists_rows and self._holders and self._holders[0].alike_lists:
+            self._doubt = self._holders[0].list_doubt()
+            self._failure = self._failure or (_uncuttable(self._doubt) if is_cut else None)
+        if not self._is_scheduled:
+            # Where any cutting was asked for, aux has the same form however few the rows.
+            self.count = max(most.parts, min(most.asked, 2))
+        if self._runs_empty and self._limit() < self.count:
+            self._failure = self._failure or ValueError(
+                f"the loss must run {self.count} times on every rank, but this batch has {self._limit()} "
+                "parts, from which none with no rows can be made. Add those to ps.Microbatches([...])"
+            )
+        if most.has_failed or are_lists_rows or (self._runs_empty and -most.minus_limit < self.count):
+            raising_together(self._backend, self._require_usable)
+        if not most.parts and not self._is_given and not self._holders[0].has_arrays:
+            self._parts = [_Part(self._holders[0], 0, 1)]  # Then its empty lists are not lists of rows.
+        self._is_uncounted = bool(most.is_uncounted or are_lists_rows)
+        self._are_equal = most.lengths == -most.minus_lengths
+        self.complaints.are_possible |= bool(
+            most.has_watched_lists or (self._is_uncounted and not self._are_equal)
+        )
+        return self
 
     def rows(self, index: int) -> int:
-        """The number of rows in one part. A batch with no tensors counts as one row."""
-        (first, total), *others = self._lengths.items() or [("", 1)]
-        for path, length in others:
-            if length != total:
-                raise ValueError(
-                    f"the batch's {first!r} has {total} rows and its {path!r} has {length}. Give every "
-                    "tensor one row for each example, and close over those that are shared"
-                )
-        return total // self._count + (index < total % self._count)
+        """One part's rows, as its weight. Ask only if the result depends on it: a guess is a complaint."""
+        if self.is_empty(index):
+            return 0
+        holder, start, stop = self._parts[index]
+        if self._is_uncounted and self._are_equal:
+            return 1
+        if doubt := holder.doubt or self._doubt:
+            self.complaints.add(
+                f"the loss is weighted by its rows, which cannot be told, as {doubt}. Return ps.Mean(total, "
+                "count); a batch of any form can then be given in parts, as ps.Microbatches([first, second])"
+            )
+        return stop - start
 
     def is_empty(self, index: int) -> bool:
-        return bool(self._lengths) and max(self._lengths.values()) <= index
+        return index >= len(self._parts) or self._parts[index].start == self._parts[index].stop
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """All of the batch's, as they were given, in the order of their paths."""
+        return [
+            (join(str(number) * self._is_given, path), tensor)
+            for number, holder in enumerate(self._holders)
+            for path, tensor in holder.tensors()
+        ]
 
     def __getitem__(self, index: int) -> PyTree:
-        def part(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            if self._count > 1 and _has_rows(leaf):
-                size, longer = divmod(len(leaf), self._count)
-                leaf = leaf.narrow(0, index * size + min(index, longer), size + (index < longer))
-            return to_device(leaf.detach(), self._device)
+        holder, start, stop = self._parts[index] if index < len(self._parts) else (self._blanks()[0], 0, 0)
+        if stop - start >= holder.rows:
+            return holder.whole(self._backend.device)
+        return holder.take(start, stop, self._backend.device, self.complaints.add if stop else None)
 
-        return optree.tree_map(part, self.whole)
+    def _cut(self) -> list[_Part]:
+        if self._is_given:
+            if self._is_scheduled and len(self._holders) > self.count:
+                raise ValueError(
+                    f"ps.Microbatches holds {len(self._holders)}, but the schedule has {self.count}. "
+                    f"Make it with ps.schedule_microbatches(..., microbatches={len(self._holders)})"
+                )
+            return [_Part(holder, 0, holder.rows) for holder in self._holders]
+        (holder,) = self._holders
+        if self.count > 1 and not holder.is_empty and (holder.doubt or not holder.has_arrays):
+            raise _uncuttable(holder.doubt or "it holds no tensor with rows")
+        size, longer = divmod(holder.rows, self.count)
+        starts = [index * size + min(index, longer) for index in range(min(holder.rows, self.count))]
+        return [_Part(holder, start, start + size + (at < longer)) for at, start in enumerate(starts)]
+
+    def _vote(self) -> _Vote:
+        holders = [holder for holder in self._holders if not holder.is_empty]
+        lengths = [zlib.crc32(repr(holder.lengths).encode()) for holder in holders]
+        is_cut = not self._is_given and len(self._parts) > 1
+        alike = 0 if self._is_given else sum(len(x) for holder in holders for x in holder.alike_lists)
+        return _Vote(
+            has_failed=self._failure is not None,
+            parts=len(self._parts),
+            asked=1 if self._is_given else min(self.count, _NEVER),
+            minus_limit=-self._limit(),
+            is_uncounted=any(holder.doubt for holder in holders),
+            has_watched_lists=is_cut and bool(holders[0].lists_like_rows),
+            lengths=_NEVER if is_cut else max(lengths, default=-1),
+            minus_lengths=-min(lengths, default=_NEVER),
+            alike=alike,
+            minus_alike=-(alike or _NEVER),
+        )
+
+    def _limit(self) -> int:
+        return _NEVER if self._blanks() else len(self._parts)
+
+    def _blanks(self) -> list[Holder]:
+        """The batches from which one with no rows can be made."""
+        return [x for x in self._holders if x.is_empty or (x.has_arrays and not x.doubt)]
+
+    def _require_usable(self) -> None:
+        if self._failure is not None:
+            raise self._failure
 
 
 def require_count(microbatches: int) -> None:
@@ -58,20 +219,5 @@ def require_count(microbatches: int) -> None:
         raise ValueError(f"microbatches must be a whole number from 1, not {microbatches!r}")
 
 
-def _has_rows(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.dim() > 0
-
-
-def _readable(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf
-    if isinstance(leaf, np.ndarray):
-        return torch.tensor(leaf)
-    if isinstance(leaf, Mapping):  # A tokenizer's output, for one.
-        return {key: optree.tree_map(_readable, value) for key, value in leaf.items()}
-    if any(map(_has_rows, getattr(leaf, "__dict__", {}).values())):
-        raise TypeError(
-            f"the batch holds a {type(leaf).__name__}, whose tensors cannot be counted, cut or moved. "
-            "Use a dict or a tuple, or register the class with optree"
-        )
-    return leaf
+def _uncuttable(reason: str) -> ValueError:
+    return ValueError(f"the batch cannot be cut by its rows, as {reason}. {CUT_IT_YOURSELF}")

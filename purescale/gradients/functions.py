@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
-from purescale.gradients.batches import Microbatches, require_count
+from purescale.gradients.batches import CutBatch, require_count
 from purescale.gradients.buffers import from_first_rank
+from purescale.gradients.draws import Draws
 from purescale.gradients.graphs import nodes_behind, refuse_reentrant
 from purescale.gradients.placeholders import materialise
 from purescale.gradients.plain import as_plain, as_sharded, plain_layout
 from purescale.gradients.session import Session
 from purescale.gradients.tally import Tally
 from purescale.gradients.workspace import Workspace
-from purescale.modules.keys import fold_key, seeded
 from purescale.sharding.axes import lone_backend, require_fit
 from purescale.trees.devices import outside_inference_mode, to_device
 from purescale.trees.outline import PyTree, outline_of
@@ -40,14 +40,14 @@ def value_and_grad(
     Every rank calls `grad_fn` with its own rows. The loss and gradients are those of the global batch, and
     `grads` is laid out like `params`. A parameter that the loss did not use has a zero gradient.
 
-    An integer `key` fixes the random streams, distinct for each rank and microbatch. With `loss_scale`, the
+    Random draws differ by rank and microbatch, and an integer `key` fixes them. With `loss_scale`, the
     backward pass is scaled and the gradients come back unscaled. With `buffers`, the loss function is
     `loss_fn(params, buffers, batch) -> loss, buffers`, and the result is `loss, grads, buffers`.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns a `Mean`, or a scalar that is a mean over the batch's rows.
         backend: The backend or mesh that the parameters were sharded on. With none, nothing communicates.
-        microbatches: The number of parts that each rank cuts its batch into.
+        microbatches: The number of parts that each rank cuts its batch into, unless it is a `Microbatches`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`; the result is then `(loss, aux), grads`. A `Mean` in
             `aux` becomes its global value. The rest is this rank's own, joined over the microbatches.
         run_empty: Call `loss_fn` even on a microbatch with no rows, as it must be if it communicates. On
@@ -121,12 +121,12 @@ def _over_batch(
         buffers: PyTree = None,
     ) -> Any:
         with workspaces.open(params, differentiate=differentiate) as (session, space):
-            rows, device = space.rows, space.backend.device
-            parts = Microbatches(batch, microbatches, device)
-            tally = Tally(rows, microbatches, has_aux=has_aux, loss_scale=loss_scale)
-            runs_empty = run_empty or space.layout.has_expert_axis
-            for index in range(microbatches):
-                with seeded(None if key is None else fold_key(key, rows.rank, index), device):
+            rows, runs_empty = space.rows, run_empty or space.layout.has_expert_axis
+            parts = CutBatch(batch, microbatches, rows, runs_empty=runs_empty)
+            draws, count = Draws(key, rows), parts.agree().count
+            tally = Tally(rows, count, has_aux=has_aux, loss_scale=loss_scale)
+            for index in range(count):
+                with draws.seeded(rows.rank, index), parts.complaints.explaining():
                     total = None
                     with session.phase("forward", keep=differentiate):
                         if runs_empty or not parts.is_empty(index):
@@ -134,7 +134,7 @@ def _over_batch(
                             total = tally.add(output, lambda index=index: parts.rows(index))  # type: ignore[misc]
                             del output
                     if differentiate:
-                        seed, closes = tally.seed(), [0] * (index == microbatches - 1)
+                        seed, closes = tally.seed(), [0] * (index == count - 1)
                         with session.phase("backward", backward=True, closes=closes):
                             _backward(session, total, seed)
             loss, correction = tally.finish(space.layout.scalar_dtype)
@@ -146,6 +146,8 @@ def _over_batch(
                 session.close()
             if buffers is not None:
                 results.append(from_first_rank(buffers, rows))
+            draws.finish()
+            parts.complaints.require_none_among(rows)
         return results[0] if len(results) == 1 else tuple(results)
 
     return call

@@ -1,14 +1,13 @@
 """Integer keys that fix random streams."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
 
 import torch
-from torch import Tensor
 
-from purescale.trees.private import untransformed
+from purescale.trees.generators import Stream, ambient_streams
 
 
 def fold_key(key: int, *parts: int | str) -> int:
@@ -22,49 +21,27 @@ def fold_key(key: int, *parts: int | str) -> int:
 
 @contextmanager
 def seeded(key: int | None, device: torch.device | str) -> Iterator[None]:
-    """Draw from `key` on the CPU and on `device`, then put both generators back. None does nothing."""
-    if key is None:
-        yield
-        return
-    device = torch.device(device)
-    with _forked(device):
-        for generator in _generators(device):
-            generator.manual_seed(key)
+    """Draw from `key` in torch (on the CPU and `device`), NumPy and `random`, then put their states back.
+
+    None does nothing.
+    """
+    streams = [] if key is None else ambient_streams(torch.device(device))
+    with forked(streams):
+        for stream in streams:
+            stream.seed(seed_for(stream, key or 0))
         yield
 
 
-def random_state(device: torch.device) -> list[Tensor]:
-    with untransformed():
-        return [generator.get_state() for generator in _generators(device)]
+def seed_for(stream: Stream, key: int) -> int:
+    """NumPy and torch have the same algorithm, so one seed would give them the same bits."""
+    return key if stream.library == "torch" else fold_key(key, stream.library)
 
 
 @contextmanager
-def replayed(state: list[Tensor], device: torch.device) -> Iterator[None]:
-    """Draw again what followed a `random_state`, then put the generators back."""
-    with _forked(device):
-        _set_state(state, device)
-        yield
-
-
-@contextmanager
-def _forked(device: torch.device) -> Iterator[None]:
-    before = random_state(device)
+def forked(streams: Sequence[Stream]) -> Iterator[None]:
+    states = [stream.get_state() for stream in streams]
     try:
         yield
     finally:
-        _set_state(before, device)
-
-
-def _set_state(states: list[Tensor], device: torch.device) -> None:
-    with untransformed():
-        for generator, state in zip(_generators(device), states, strict=True):
-            generator.set_state(state)
-
-
-def _generators(device: torch.device) -> list[torch.Generator]:
-    # torch.manual_seed would seed every GPU, and takes a hundred times as long.
-    if device.type != "cuda":
-        return [torch.default_generator]
-    torch.cuda.init()
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return [torch.default_generator, torch.cuda.default_generators[index]]
+        for stream, state in zip(streams, states, strict=True):
+            stream.set_state(state)

@@ -1,6 +1,5 @@
 """Recomputing activations in backward, in place of keeping them."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,13 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 from purescale.modules.buffers import SMALL
-from purescale.modules.huggingface import is_cache
 from purescale.modules.private import in_forward_mode, own_buffers, saved_tensor_hooks_allowed, version
-from purescale.modules.templates import Survey
+from purescale.modules.replaying import Replay, survey_arguments, watching_calls
 from purescale.modules.transformed import recompute_transformed
 from purescale.trees.private import is_transformed
 
@@ -29,8 +26,9 @@ def remat(fn: Callable[P, R]) -> Callable[P, R]:
     """`fn`, keeping only its inputs for backward, which runs it again.
 
     `fn` is any function or module. Arguments and results may be of any type, and it may close over weights.
-    The second run repeats the first's random draws and autocast. It starts from the buffers that the first
-    found in its modules, and its writes to them are dropped, so running statistics move once.
+    The second run repeats the first's autocast and random draws, from torch, NumPy, `random` or a generator
+    of its own. It starts from the arguments and buffers that the first found, and its writes to them are
+    dropped, so running statistics move once.
 
     It works at every ZeRO level and under `torch.func`. Under `jvp`, or without gradients, `fn` just runs.
     To recompute parts of a model without editing it, use `functional(module, remat=selector)`.
@@ -73,20 +71,20 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module | Non
     if is_transformed() or not saved_tensor_hooks_allowed():
         return recompute_transformed(fn, args, kwargs)
 
-    # The second run gets the arguments as they were, whatever the first or the caller adds to them.
-    survey = Survey((args, kwargs), lambda x: isinstance(x, Tensor), opens=_is_state, is_copied=_is_state)
+    survey = survey_arguments(args, kwargs)
     template, tensors = survey.template(), survey.holes
     first_arguments = [(args, kwargs)]
-    buffers = _BufferHistory()
+    buffers, draws = _BufferHistory(), Replay(torch.device("cpu"))  # torch replays the devices' generators.
+    draws.note(fn, args, kwargs)
     owners = [module] if module is not None else _owners(fn)
 
     def run(*values: Tensor) -> Any:
         if first_arguments:
             args, kwargs = first_arguments.pop()
-            with buffers.recording(owners, watch_calls=module is None):
+            with buffers.recording(owners, draws, watch_calls=module is None):
                 return fn(*args, **kwargs)
         args, kwargs = template.fill(values[: len(values) - 1])
-        with buffers.rewound():
+        with buffers.rewound(), draws.again():
             return fn(*args, **kwargs)
 
     return checkpoint(run, *tensors, _device_hint(tensors), use_reentrant=False)
@@ -97,10 +95,6 @@ def _device_hint(tensors: list[Tensor]) -> Tensor | None:
     if torch.cuda.is_initialized() and not any(tensor.is_cuda for tensor in tensors):
         return torch.empty(0, device="cuda")
     return None
-
-
-def _is_state(value: object) -> bool:
-    return type(value) in (tuple, list, dict) or is_cache(value)
 
 
 def _owners(fn: Any) -> list[nn.Module]:
@@ -117,13 +111,12 @@ class _BufferHistory:
         self._before: list[tuple[weakref.ref[nn.Module], str, Tensor | None]] = []
 
     @contextmanager
-    def recording(self, owners: list[nn.Module], *, watch_calls: bool) -> Iterator[None]:
+    def recording(self, owners: list[nn.Module], draws: Replay, *, watch_calls: bool) -> Iterator[None]:
         seen: dict[int, nn.Module] = {}
         notes: list[tuple[nn.Module, str, Tensor | None, int, Tensor | None]] = []
-        thread = threading.get_ident()
 
-        def note(root: nn.Module, _: object = None) -> None:
-            if threading.get_ident() != thread or id(root) in seen:
+        def note(root: nn.Module) -> None:
+            if id(root) in seen:
                 return
             for module in root.modules():
                 if id(module) not in seen:
@@ -131,10 +124,11 @@ class _BufferHistory:
                     for name, buffer in own_buffers(module).items():
                         count = 0 if buffer is None else version(buffer)
                         notes.append((module, name, buffer, count, _copy(buffer)))
+            draws.note(*root.modules())
 
         for owner in owners:
             note(owner)
-        with register_module_forward_pre_hook(note) if watch_calls else nullcontext():
+        with watching_calls(note) if watch_calls else nullcontext():
             yield
         for module, name, buffer, count, copy in notes:
             is_large_constant = buffer is not None and buffer.numel() > SMALL and version(buffer) == count

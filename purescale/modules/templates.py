@@ -11,12 +11,21 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from purescale.trees.outline import join
 from purescale.trees.params import Structure
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
@@ -78,6 +87,8 @@ class Survey:
     ) -> None:
         self.holes: list[Any] = []
         self._recipes: dict[int, _Recipe] = {}
+        self._opened: dict[int, Any] = {}
+        self._names: dict[int, dict[int, str]] = {}
         holders: dict[int, list[int]] = defaultdict(list)
         queue, seen, copied = deque([root]), {id(root)}, []
         while queue:
@@ -85,7 +96,7 @@ class Survey:
             if is_hole(value):
                 self.holes.append(value)
             elif opens(value) and (recipe := _take_apart(value)):
-                self._recipes[id(value)] = recipe
+                self._recipes[id(value)], self._opened[id(value)] = recipe, value
                 if is_copied(value):
                     copied.append(id(value))
                 for part in recipe.parts:
@@ -100,7 +111,19 @@ class Survey:
             if (identity := rebuilt.popleft()) not in self._numbers:
                 self._numbers[identity] = len(self._numbers)
                 rebuilt += holders[identity]
-        self._root = root
+        self._root, self._holders = root, holders
+
+    def holder_of(self, value: Any) -> Any:
+        """What refers to `value` on the shortest way from the root, which itself has None."""
+        return None if value is self._root else self._opened[self._holders[id(value)][0]]
+
+    def path_to(self, value: Any) -> str:
+        """The keys, positions and attributes on that way, joined by dots."""
+        if (holder := self.holder_of(value)) is None:
+            return ""
+        if id(holder) not in self._names:
+            self._names[id(holder)] = _names_of_parts(holder)
+        return join(self.path_to(holder), self._names[id(holder)].get(id(value), ""))
 
     def is_rebuilt(self, value: Any) -> bool:
         return id(value) in self._numbers
@@ -117,6 +140,17 @@ class Survey:
         return Template(len(self.holes), recipes, self._numbers[id(self._root)])
 
 
+def _names_of_parts(holder: Any) -> dict[int, str]:
+    named: list[tuple[Any, Any]] = list(getattr(holder, "__dict__", {}).items())
+    cls: Any = type(holder)
+    named += [(name, getattr(holder, name, None)) for name in _slots_of(cls)]
+    if isinstance(holder, dict):
+        named += holder.items()
+    elif isinstance(holder, tuple | list | deque):
+        named += zip(getattr(holder, "_fields", range(len(holder))), holder, strict=True)
+    return {id(part): str(name) for name, part in named}
+
+
 def _take_apart(value: Any) -> _Recipe | None:
     cls = type(value)
     if cls in ATOMS or isinstance(value, (*_NEVER_OPENED, Opaque)):
@@ -127,6 +161,8 @@ def _take_apart(value: Any) -> _Recipe | None:
         return _Recipe(getattr(cls, "_make", cls), list(value))
     if cls is list:
         return _Recipe(list, list(value), list.extend)
+    if cls is MappingProxyType:
+        return _Recipe(_make_mapping_proxy, [dict(value)])
     if cls is MethodType:
         return _Recipe(_make_method, [value.__func__, value.__self__])
     if cls is partial:
@@ -162,7 +198,7 @@ class _Scope(NamedTuple):
 
 
 def _take_function_apart(function: FunctionType) -> _Recipe:
-    scope, names = function.__globals__, dict.fromkeys(("__name__", *_names_in(function.__code__)))
+    scope, names = function.__globals__, dict.fromkeys(("__name__", *names_in(function.__code__)))
     # Following other globals would lead through whole libraries.
     followed = [n for n in names if issubclass(type(scope.get(n)), nn.Module | Tensor | MethodType | partial)]
     make = partial(_make_function, function.__code__, _Scope(scope, [n for n in names if n not in followed]))
@@ -172,11 +208,11 @@ def _take_function_apart(function: FunctionType) -> _Recipe:
     )
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _take_object_apart(value: Any) -> _Recipe | None:
@@ -227,6 +263,10 @@ def _fill_object(attributes: tuple[str, ...], slots: tuple[str, ...], value: Any
 
 def _only(parts: list[Any]) -> Any:
     return parts[0]
+
+
+def _make_mapping_proxy(parts: list[Any]) -> Any:
+    return MappingProxyType(parts[0])
 
 
 def _make_method(parts: list[Any]) -> MethodType:

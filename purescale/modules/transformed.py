@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from purescale.modules.huggingface import is_cache
-from purescale.modules.keys import random_state, replayed
 from purescale.modules.private import in_forward_mode, own_buffers
+from purescale.modules.replaying import Replay, survey_arguments, watching_calls
 from purescale.modules.templates import Survey, Template
 
 Flat = Callable[..., tuple[Tensor, ...]]
@@ -33,7 +33,10 @@ def recompute_transformed(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any
     tensors = survey.holes
     buffers = {id(buffer) for table in tables for buffer in table.values()}
     written = [at for at, tensor in enumerate(tensors) if id(tensor) in buffers]
-    call = _Call(survey.template(), written, _device_of(tensors))
+    is_argument = survey_arguments(args, kwargs).is_rebuilt
+    as_they_are = Survey((fn, args, kwargs, tables), lambda x: isinstance(x, Tensor), is_copied=is_argument)
+    call = _Call(survey.template(), as_they_are.template(), written, _device_of(tensors))
+    call.draws.note(fn, args, kwargs, *modules)
     before = [tensor.clone() if id(tensor) in buffers else tensor for tensor in tensors]
     outputs = _recompute(call.first, call.again, len(tensors), *before, *(tensors[at] for at in written))
     result, assigned = call.result.fill(outputs)
@@ -51,9 +54,9 @@ class _Call:
 
     result: Template
 
-    def __init__(self, template: Template, buffers: list[int], device: torch.device) -> None:
-        self._template, self._buffers, self._device = template, buffers, device
-        self._random_state = random_state(device)
+    def __init__(self, first: Template, again: Template, buffers: list[int], device: torch.device) -> None:
+        self._first, self._again, self._buffers = first, again, buffers
+        self.draws = Replay(device)
         self._autocasts = [
             partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", device.type}
@@ -65,8 +68,8 @@ class _Call:
         count = len(tensors) - len(self._buffers)
         tensors = tuple(tensor.detach() for tensor in tensors)
         # No input needs a gradient now, so a result that does has read a tensor that is not among them.
-        with torch.enable_grad():
-            survey = self._run(tensors[:count], tensors[count:])
+        with torch.enable_grad(), watching_calls(self.draws.note):
+            survey = self._run(self._first, tensors[:count], tensors[count:])
         if any(torch.func.debug_unwrap(result).requires_grad for result in survey.holes):
             raise ValueError(
                 "under torch.func, a function given to remat cannot read a global tensor that needs a "
@@ -77,16 +80,16 @@ class _Call:
 
     def again(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with ExitStack() as stack:
-            stack.enter_context(replayed(self._random_state, self._device))
+            stack.enter_context(self.draws.again())
             for autocast in self._autocasts:
                 stack.enter_context(autocast())
-            return tuple(self._run(tensors, [tensors[at].clone() for at in self._buffers]).holes)
+            return tuple(self._run(self._again, tensors, [tensors[at].clone() for at in self._buffers]).holes)
 
-    def _run(self, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> Survey:
+    def _run(self, template: Template, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> Survey:
         values = list(tensors)
         for at, buffer in zip(self._buffers, buffers, strict=True):
             values[at] = buffer
-        fn, args, kwargs, tables = self._template.fill(values)
+        fn, args, kwargs, tables = template.fill(values)
         before = [table.copy() for table in tables]
         result = fn(*args, **kwargs)
         assigned = [

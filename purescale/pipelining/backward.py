@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from purescale.gradients.graphs import nodes_behind
+from purescale.gradients.holders import batch_tensors
 from purescale.gradients.placeholders import materialise
 from purescale.pipelining.aliases import ReadOnly, sharing
 from purescale.pipelining.hooks import require_unhooked, require_unused
 from purescale.pipelining.leaves import Leaves
-from purescale.pipelining.messages import Message, put_together, take_apart, tensor_leaves
+from purescale.pipelining.messages import Message, put_together, take_apart
 from purescale.pipelining.private import base_of, has_hooks, hooks_made, is_watched
 from purescale.pipelining.terms import Term, find_terms
 from purescale.trees.outline import PyTree
@@ -60,7 +61,7 @@ class Graph:
 
     def lend(self, microbatch: PyTree) -> PyTree:
         """The microbatch, which is then not to be written."""
-        self._given.append(ReadOnly(tensor_leaves(microbatch), _WROTE_MICROBATCH))
+        self._given.append(ReadOnly(batch_tensors(microbatch), _WROTE_MICROBATCH))
         return microbatch
 
     def enter(self, message: Message) -> Any:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.gradients.batches import Microbatches
+from purescale.gradients.batches import CutBatch
+from purescale.gradients.draws import Draws
 from purescale.gradients.session import Session
 from purescale.gradients.workspace import Workspace
 from purescale.optim import Optimizer
@@ -165,16 +166,26 @@ class Pipeline:
             moving = MovingWeights(setting, policy_of(weights), opt, params, state, self._space)
             checks.require_batches(batches)
             feed = Feed(
-                batches, updates, setting.microbatches, setting.backend, setting.pipe, self._device_check
+                batches, updates, self._cutter(params), setting.backend, setting.pipe, self._device_check
             )
+            draws = Draws(key, setting.backend)
             if donate:
                 moving.consume(params, state)
             interpreter = Interpreter(
-                setting, params.layout, moving.leaves_for, feed.take, key, None, buffers, moving.update, note
+                setting,
+                params.layout,
+                moving.leaves_for,
+                feed.take,
+                draws,
+                None,
+                buffers,
+                moving.update,
+                note,
             )
             interpreter.run(self._program)
             more = () if buffers is None else (interpreter.shared_buffers(),)
-            if (agreement := feed.compare()) is not None:
+            draws.finish()
+            if (agreement := feed.finish()) is not None:
                 losses = [_times(agreement, loss) for loss in losses]
         if not setting.has_aux:
             return *moving.result(), torch.stack(losses), *more
@@ -236,12 +247,12 @@ class Pipeline:
     ) -> Any:
         setting = self._setting
         with self._calling(params, buffers, differentiate=differentiate):
-            parts = Microbatches(batch, setting.microbatches, setting.backend.device)
+            parts, draws = self._cutter(params)(batch).agree(), Draws(key, setting.backend)
             session = Session(params, self._space(params.layout), differentiate=differentiate)
             leaves_for = _always(Leaves(params.layout, session.weights, session))
             roll = Roll(setting.pipe, setting.pipe, parts)
             interpreter = Interpreter(
-                setting, params.layout, leaves_for, _always(parts), key, loss_scale, buffers, watch=watch
+                setting, params.layout, leaves_for, _always(parts), draws, loss_scale, buffers, watch=watch
             )
             interpreter.run(program)
             loss, factor = interpreter.result(0)
@@ -254,6 +265,8 @@ class Pipeline:
                 more.insert(0, session.finish(factor))
             else:
                 session.close()
+            draws.finish()
+            parts.complaints.require_none_among(setting.backend)
         return (loss, *more) if more else loss
 
     @contextmanager
@@ -273,6 +286,11 @@ class Pipeline:
                 for link in filter(None, (space.link for space in self._spaces.values())):
                     link.synchronise()
                 raise
+
+    def _cutter(self, params: Sharded) -> Callable[..., CutBatch]:
+        count, backend = self._setting.microbatches, self._setting.backend
+        runs_empty = self._setting.run_empty or params.layout.has_expert_axis
+        return partial(CutBatch, count=count, backend=backend, is_scheduled=True, runs_empty=runs_empty)
 
     def _space(self, layout: Layout) -> Workspace:
         if layout not in self._spaces:

@@ -1,13 +1,13 @@
 """Taking batches from an iterator, in step with the other ranks."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 
-import optree
 from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.comm.collectives import all_gather_json
-from purescale.gradients.batches import Microbatches
+from purescale.gradients.batches import Complaints, CutBatch
+from purescale.gradients.microbatches import Microbatches
 from purescale.pipelining.same_batch import DeviceCheck, Roll
 from purescale.trees.outline import PyTree
 
@@ -21,7 +21,7 @@ class Feed:
         self,
         batches: Iterable[PyTree],
         updates: int,
-        microbatches: int,
+        cut: Callable[..., CutBatch],
         backend: Backend,
         pipe: Backend,
         check: DeviceCheck,
@@ -31,18 +31,19 @@ class Feed:
         )
         if shortest < updates:
             raise _too_few_batches(shortest, updates)
-        self._batches, self._updates, self._microbatches = iter(batches), updates, microbatches
+        self._batches, self._updates, self._cut = iter(batches), updates, cut
         self._backend, self._pipe, self._check = backend, pipe, check
         self._taken: list[Roll] = []
         self._failure: Exception | None = None
+        self._complaints = Complaints()
         self._read(0)
 
-    def take(self, update: int) -> Microbatches:
-        batch = self._next
-        if self._roll.has_absentee() or batch is None:
+    def take(self, update: int) -> CutBatch:
+        if self._roll.has_absentee():
             reasons = all_gather_json(self._backend.group, self._failure and str(self._failure))
             rank, reason = next(pair for pair in enumerate(reasons) if pair[1] is not None)
             raise self._failure or ValueError(f"rank {rank} has no batch for update {update}: {reason}")
+        batch = self._next.agree()
         self._taken.append(self._roll)
         if not update:
             self._check.compare(self._taken, self._backend)
@@ -50,23 +51,21 @@ class Feed:
             self._read(update + 1)
         return batch
 
-    def compare(self) -> Tensor | None:
+    def finish(self) -> Tensor | None:
         """Compare the batches on GPUs, once the pipeline has drained. Any sooner, it would act as a flush."""
+        self._complaints.require_none_among(self._backend)
         return self._check.compare(self._taken, self._backend)
 
     def _read(self, update: int) -> None:
-        self._next: Microbatches | None = None
         try:
+            self._complaints.require_none()
             if (batch := next(self._batches, _NOTHING)) is _NOTHING:
                 raise _too_few_batches(update, self._updates)
-            self._next = Microbatches(batch, self._microbatches, self._backend.device)
-            # A loader may fill the same memory again, and this batch is in use until after the next is read.
-            self._next.whole = optree.tree_map(
-                lambda x: x.clone() if isinstance(x, Tensor) else x, self._next.whole
-            )
         except Exception as error:
-            self._failure = error
-        self._roll = Roll(self._backend, self._pipe, self._next)
+            batch, self._failure = Microbatches([]), error
+        # A loader may fill the same memory again, and this batch is in use until after the next is read.
+        self._next = self._cut(batch, copies=True, complaints=self._complaints)
+        self._roll = Roll(self._backend, self._pipe, None if self._failure else self._next)
 
 
 def _too_few_batches(found: int, updates: int) -> ValueError:

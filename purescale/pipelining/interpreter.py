@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend, CollectiveError
-from purescale.gradients.batches import Microbatches
+from purescale.gradients.batches import CutBatch
 from purescale.gradients.buffers import from_first_rank
+from purescale.gradients.draws import Draws
 from purescale.gradients.placeholders import materialise
 from purescale.gradients.tally import Tally
-from purescale.modules.keys import fold_key, seeded
 from purescale.pipelining import checks
 from purescale.pipelining.backward import Gradients, Graph
 from purescale.pipelining.courier import Courier
@@ -51,8 +51,8 @@ class Interpreter:
     layout: Layout
     leaves_for: Callable[[Action], Leaves]
     """One set of weights for a whole call, or those that a policy chooses."""
-    take_batch: Callable[[int], Microbatches]
-    key: int | None = None
+    take_batch: Callable[[int], CutBatch]
+    draws: Draws
     loss_scale: Any = None
     buffers: Mapping[str, Tensor] | None = None
     update: Callable[[int, Tensor | None], None] = lambda stage, factor: None
@@ -61,7 +61,7 @@ class Interpreter:
     watch: Callable[[Action], AbstractContextManager[object]] = nullcontext
 
     _mail: dict[Address, Message] = field(default_factory=dict)
-    _batches: dict[int, Microbatches] = field(default_factory=dict)
+    _batches: dict[int, CutBatch] = field(default_factory=dict)
     _graphs: dict[tuple[int, int], Graph] = field(default_factory=dict)
     _tallies: dict[int, Tally] = field(default_factory=dict)
     _own_buffers: dict[int, Mapping[str, Tensor]] = field(default_factory=dict)
@@ -142,10 +142,9 @@ class Interpreter:
         batch, is_last = self._batches[update], stage == len(setting.stages) - 1
         # Experts' ranks call collectives, rows or no rows.
         runs = not batch.is_empty(index) or setting.run_empty or self.layout.has_expert_axis
-        key = None if self.key is None else fold_key(self.key, setting.rows.rank, number, stage)
         leaves = self.leaves_for(action)
         graph, output = Graph(leaves), None
-        with seeded(key, setting.backend.device), leaves.session.phase(("F", stage)):
+        with self._seeded(action), batch.complaints.explaining(), leaves.session.phase(("F", stage)):
             address = Address("activation", stage, number)
             x = graph.enter(self._mail.pop(address)) if stage else graph.lend(batch[index])
             if runs:
@@ -206,7 +205,7 @@ class Interpreter:
         is_final = kind != "I" and self._backwards[stage] % self.setting.microbatches == 0
         session = self.leaves_for(action).session
         graph = self._graphs[stage, number] if kind == "I" else self._graphs.pop((stage, number))
-        with session.phase((kind, stage), backward=True, closes=[stage] * is_final):
+        with self._seeded(action), session.phase((kind, stage), backward=True, closes=[stage] * is_final):
             if kind == "W":
                 graph.finish()
                 return
@@ -214,6 +213,10 @@ class Interpreter:
             grads = graph.backward(grads, is_whole=kind == "B")
             if stage:
                 self._mail[Address("gradient", stage - 1, number)] = message_of(grads)
+
+    def _seeded(self, action: Action) -> AbstractContextManager[None]:
+        place = self.setting.rows.rank, action.microbatch, action.stage
+        return self.draws.seeded(*place) if action.kind == "F" else self.draws.seeded(*place, action.kind)
 
     def _result_address(self, update: int) -> Address:
         return Address("result", self.setting.pipe.rank, update)

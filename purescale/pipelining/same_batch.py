@@ -10,9 +10,8 @@ from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.comm.group import as_bytes
-from purescale.gradients.batches import Microbatches
+from purescale.gradients.batches import CutBatch
 from purescale.trees.devices import to_device
-from purescale.trees.outline import walk
 
 _SAMPLED = 1 << 14  # Elements of each tensor.
 
@@ -31,9 +30,9 @@ class _Answer(NamedTuple):
 class Roll:
     """What each rank says of one batch. It goes from host to host, and is read later, so nobody stalls."""
 
-    def __init__(self, voters: Backend, pipe: Backend, batch: Microbatches | None) -> None:
+    def __init__(self, voters: Backend, pipe: Backend, batch: CutBatch | None) -> None:
         self._voters = voters
-        tensors = _tensors(batch) if batch is not None and pipe.size > 1 else []
+        tensors = [x for _, x in batch.tensors()] if batch is not None and pipe.size > 1 else []
         shapes = -1 if batch is None else zlib.crc32(repr([tuple(x.shape) for x in tensors]).encode())
         self.checksum = _checksum(tensors, voters.device)
         values, is_on_gpu = (int(self.checksum), False) if self.checksum.is_cpu else (0, True)
@@ -89,10 +88,6 @@ def _difference(ranks: Sequence[int], firsts: Sequence[int], facts: Sequence[obj
                 "batches. Choose the rows by the position on the other axes, such as mesh['data'].rank"
             )
     return None
-
-
-def _tensors(batch: Microbatches) -> list[Tensor]:
-    return [x for _, x in sorted(pair for pair in walk(batch.whole) if isinstance(pair[1], Tensor))]
 
 
 def _checksum(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

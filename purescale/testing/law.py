@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-import optree
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend, launch
 from purescale.gradients import Mean, value_and_grad
-from purescale.gradients.batches import Microbatches
+from purescale.gradients.holders import Holder
 from purescale.optim import Optimizer, step
 from purescale.schedules.data import positive_count
 from purescale.sharding import shard, unshard
@@ -123,7 +122,7 @@ def _one_process(
     opt: Optimizer | None,
     steps: int,
 ) -> list[_Step]:
-    batch = Microbatches(batch, 1, torch.device("cpu"))[0]
+    batch = Holder(batch).whole(torch.device("cpu"))
     flat = outline.select(outline.paths)  # It knows what `frozen` selected, which the tree itself does not.
     params = flat.build({path: weight.detach() for path, weight in weights.items()})
     state, results = opt and opt.init(params), []
@@ -147,12 +146,14 @@ def _one_process(
 
 def _uneven_share(batch: PyTree, backend: Backend) -> PyTree:
     """Each rank takes more rows than the one before, since equal shares hide a mean of means."""
-    whole = Microbatches(batch, 1, backend.device)
+    whole = Holder(batch)
+    if whole.doubt:
+        raise ValueError(f"the batch cannot be shared out by its rows, as {whole.doubt}")
     start, stop = (
-        whole.rows(0) * r * (r + 1) // (backend.size * (backend.size + 1))
+        whole.rows * r * (r + 1) // (backend.size * (backend.size + 1))
         for r in (backend.rank, backend.rank + 1)
     )
-    return optree.tree_map(lambda x: x[start:stop] if isinstance(x, Tensor) and x.dim() else x, whole[0])
+    return whole.take(start, stop, backend.device)
 
 
 def _fault(

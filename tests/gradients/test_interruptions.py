@@ -41,12 +41,16 @@ def test_ranks_that_fail_at_one_place_may_try_again(level):
 
 
 def test_ranks_out_of_step_raise_even_if_the_transport_cannot_tell(monkeypatch):
-    gather = Group.all_gather
+    gather, reduce = Group.all_gather, Group.all_reduce
 
     def unchecked(group, flat, *, label=""):
         return DONE if label.startswith("gather h") else gather(group, flat, label=label)
 
+    def without_first_vote(group, flat, op, *, label=""):
+        return DONE if label == "microbatches" else reduce(group, flat, op, label=label)
+
     monkeypatch.setattr(Group, "all_gather", unchecked)
+    monkeypatch.setattr(Group, "all_reduce", without_first_vote)
     with pytest.raises(ps.CollectiveError, match="out of step"):
         simulate(lambda backend: fail_then_retry(backend, [None, 1][backend.rank]), 2)
 

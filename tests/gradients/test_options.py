@@ -2,7 +2,6 @@
 
 import collections
 from collections import UserDict
-from dataclasses import dataclass
 
 import numpy as np
 import optree
@@ -205,11 +204,6 @@ def test_running_out_of_batches_is_an_error_not_a_hang():
         simulate(run, 2)
 
 
-@dataclass
-class Opaque:
-    x: torch.Tensor
-
-
 def reentrant(params, x):
     return checkpoint(lambda x: linear(params, x), x.requires_grad_(), use_reentrant=True)
 
@@ -229,7 +223,6 @@ def renormalise(params, x):
         (linear, {"x": t(1, 2), "y": t(1)}, {"microbatches": 2}, "'x' has 2 rows and its 'y' has 1"),
         (linear, None, {"microbatches": 2}, "no tensor"),
         (linear, t(1), {"microbatches": 0}, "whole number"),
-        (linear, Opaque(t(1)), {}, "holds a Opaque"),
         (lambda p, x: ps.Mean(x.sum(), p["w"].sum()), t(1), {}, r"count\.detach"),
         (reentrant, t(1), {}, "reentrant"),
         (renormalise, t(1), {}, "wrote to the weight 'w'"),

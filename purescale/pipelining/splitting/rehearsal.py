@@ -1,20 +1,18 @@
 """Running a module on an example, and checking its stages against it."""
 
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import numpy as np
-import optree
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from purescale.gradients.batches import Microbatches
+from purescale.gradients.holders import Holder, batch_tensors
+from purescale.gradients.microbatches import Microbatches
 from purescale.gradients.private import write_count
 from purescale.modules.applying import Apply
 from purescale.modules.buffers import read_buffers
@@ -40,7 +38,8 @@ class Rehearsal:
     ) -> None:
         self.apply, self.inputs = apply, inputs
         self.device = device or next((x.device for x in tensors_in(example)), torch.device("cpu"))
-        self._example = Microbatches(example, 1, self.device)[0]
+        example = next(iter(example), None) if isinstance(example, Microbatches) else example
+        self._example = Holder(Holder(example).whole(self.device))
         outline = apply._outline
         size = max(map(math.prod, outline.shapes), default=0)
         noise = (torch.rand(size, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5) / 8
@@ -51,7 +50,7 @@ class Rehearsal:
         }
 
     def example(self) -> PyTree:
-        return optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, self._example)
+        return self._example.copy()
 
     def scene(self) -> Scene:
         buffers = {name: buffer.to(self.device, copy=True) for name, buffer in self.apply.buffers.items()}
@@ -59,22 +58,15 @@ class Rehearsal:
             self.apply._clone(self.weights, buffers, None), self.weights | buffers, self.device, None
         )
 
-    @contextmanager
-    def same_draws(self) -> Iterator[None]:
+    def same_draws(self) -> AbstractContextManager[None]:
         """Each run draws the same random numbers, and leaves the generators as they were."""
-        pythons, numpys = random.getstate(), np.random.get_state()
-        try:
-            with seeded(0, self.device):
-                yield
-        finally:
-            random.setstate(pythons)
-            np.random.set_state(numpys)
+        return seeded(0, self.device)
 
     @torch.enable_grad()
     def check(self, stages: Sequence[Stage], cuts: Sequence[str]) -> None:
         """Refuse stages that do not compute the module's output, by the same operations."""
         scene, example = self.scene(), self.example()
-        lineage = _Lineage(self.weights, dict.fromkeys(tensor_leaves(example), 0))
+        lineage = _Lineage(self.weights, dict.fromkeys(batch_tensors(example), 0))
         with self.same_draws(), Spy(lineage.run):
             args, kwargs = arguments_of(self.inputs(example))
             output = scene.clone.root(*args, **kwargs)
@@ -94,7 +86,7 @@ class Rehearsal:
     def _in_stages(self, stages: Sequence[Stage]) -> list[Any]:
         """A stage knows nothing of the tensors that it was not sent, as it would not in another process."""
         x = self.example()
-        lineage = _Lineage(self.weights, dict.fromkeys(tensor_leaves(x), 0))
+        lineage = _Lineage(self.weights, dict.fromkeys(batch_tensors(x), 0))
         with self.same_draws():
             for number, stage in enumerate(stages):
                 if number:

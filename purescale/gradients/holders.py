@@ -1,0 +1,239 @@
+"""One batch, of any type, taken apart into the arrays that it holds."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from types import FunctionType, MethodType
+from typing import Any, SupportsIndex
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor, nn
+
+from purescale.gradients.arrays import as_tensor, count_rows, is_array, map_tensors, take_rows, tensors_of
+from purescale.gradients.microbatches import Microbatches
+from purescale.modules.templates import Opaque, Survey
+from purescale.trees.devices import to_device
+from purescale.trees.outline import PyTree
+
+CUT_IT_YOURSELF = "Cut it yourself, and pass ps.Microbatches([first, second]) as the batch"
+_TOOLS = (nn.Module, FunctionType, MethodType, partial, Opaque)  # Their tensors are not rows.
+_MOST_FIELDS = 4
+
+
+class Holder:
+    """A batch, which can be rebuilt as the type that it was around some of its rows, or on another device.
+
+    Arrays say how many rows there are. A list does not: it may hold rows, fields or settings.
+    """
+
+    def __init__(self, batch: PyTree) -> None:
+        self._batch = batch
+        self._lists: list[Sequence[Any]] = []
+        self._survey = survey = Survey(batch, is_array, opens=self._opens)
+        self._arrays = [
+            as_tensor(x) if isinstance(survey.holder_of(x), dict | list | tuple | None) else x
+            for x in survey.holes
+        ]
+        counts = zip(survey.holes, map(count_rows, self._arrays), strict=True)
+        self._counts = [(array, count) for array, count in counts if count is not None]
+
+    @property
+    def has_arrays(self) -> bool:
+        return bool(self._counts)
+
+    @cached_property
+    def is_empty(self) -> bool:
+        if self._counts:
+            return not any(count for _, count in self._counts)
+        items = (item for items in self._lists for item in items)
+        return not all(map(len, self._lists)) and all(isinstance(x, list | tuple | dict) for x in items)
+
+    @property
+    def rows(self) -> int:
+        """Unless `doubt` says otherwise. A batch with nothing that has a length counts as one row."""
+        return 0 if self.is_empty else self._counts[0][1] if self._counts else 1
+
+    @property
+    def lengths(self) -> list[int]:
+        """Batches that agree in these have as many rows, whichever of them counts the rows."""
+        return sorted([*(count for _, count in self._counts), *map(len, self._lists)])
+
+    @cached_property
+    def doubt(self) -> str | None:
+        """Why the number of rows cannot be told, if it cannot."""
+        if self.is_empty:
+            return None
+        if not self._counts:
+            return (
+                f"{self._name(self._lists[0])} is a list, with no tensor beside it" if self._lists else None
+            )
+        (first, rows), *others = self._counts
+        for other, count in others:
+            if count != rows:
+                return f"{self._name(first)} has {rows} rows and its {self._path(other)!r} has {count}"
+        return self.list_doubt() if any(map(_looks_like_rows, self.alike_lists)) else None
+
+    @cached_property
+    def alike_lists(self) -> list[Sequence[Any]]:
+        """The lists of like items that hold all of the arrays between them. Each item might be a row."""
+        lists = [x for x in self._lists if self._survey.is_rebuilt(x)]
+        lists = [x for x in lists if x is not self._batch or not isinstance(x, tuple)]
+        lists = [x for x in lists if len({_form(item) for item in x}) == 1]
+        inside = set(map(id, _arrays_in(lists))) if lists else set()
+        return lists if all(id(array) in inside for array, _ in self._counts) else []
+
+    def list_doubt(self) -> str:
+        items = self.alike_lists[0]
+        return (
+            f"{self._name(items)} is a list of {len(items)} like items, which may be rows or fields "
+            "(fields are clear in a dict)"
+        )
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """With their paths, and in the order of those."""
+        pairs = zip(map(self._path, self._survey.holes), map(as_tensor, self._arrays), strict=True)
+        return [(path, x) for path, array in sorted(pairs, key=lambda p: p[0]) for x in tensors_of(array)]
+
+    def copy(self) -> PyTree:
+        """The batch, in memory of its own."""
+        clone = _once(lambda x: x.detach().clone())
+        copies = [x.copy() if isinstance(x, np.ndarray) else map_tensors(x, clone) for x in self._arrays]
+        return _filled(self._survey, copies)
+
+    def whole(self, device: torch.device) -> PyTree:
+        return _filled(self._survey, _moved(self._arrays, device))
+
+    def take(
+        self, start: int, stop: int, device: torch.device, complain: Callable[[str], None] | None = None
+    ) -> PyTree:
+        """These rows. With `complain`, a list that may not be rows calls it when it is read."""
+        offsets: dict[int, Tensor] = {}
+        arrays = [x if count_rows(x) is None else take_rows(x, start, stop, offsets) for x in self._arrays]
+        values = dict(zip(map(id, self._survey.holes), _moved(arrays, device), strict=True))
+        for items in self.lists_like_rows:
+            part: Any = items[start:stop] if isinstance(items, list | tuple) else list(items)[start:stop]
+            # A fast tokenizer's notes on each row are known to be that.
+            if complain is not None and type(items[0]).__module__ != "tokenizers":
+                part = _Watched(part, partial(complain, self._misread(items)))
+            values[id(items)] = part
+        return _filled(self._cutting, [values[id(hole)] for hole in self._cutting.holes])
+
+    @cached_property
+    def lists_like_rows(self) -> list[Sequence[Any]]:
+        """Lists of plain values that are as long as the batch, by design or by chance."""
+        return [x for x in self._lists if len(x) == self.rows > 1 and not _arrays_in(x)]
+
+    @cached_property
+    def _cutting(self) -> Survey:
+        if not (lists := set(map(id, self.lists_like_rows))):
+            return self._survey
+        return Survey(self._batch, lambda x: id(x) in lists or is_array(x), opens=_may_hold_rows)
+
+    def _opens(self, value: Any) -> bool:
+        if not _may_hold_rows(value):
+            return False
+        if isinstance(value, Microbatches):
+            raise ValueError(f"ps.Microbatches must be the whole batch, not a part of it. {CUT_IT_YOURSELF}")
+        if isinstance(value, list | deque | range) or type(value) is tuple:
+            self._lists.append(value)
+        return True
+
+    def _misread(self, items: Sequence[Any]) -> str:
+        return (
+            f"the loss read {self._name(items)}, a {type(items).__name__} of {len(items)} items beside as "
+            "many rows, so it cannot be told whether to cut it. If it has an item for each row, pass "
+            f"np.array(items) in its place; if not, close over it. Or: {CUT_IT_YOURSELF}"
+        )
+
+    def _path(self, value: Any) -> str:
+        return self._survey.path_to(value)
+
+    def _name(self, value: Any) -> str:
+        return "the batch" if value is self._batch else f"the batch's {self._path(value)!r}"
+
+
+def batch_tensors(batch: PyTree) -> list[Tensor]:
+    return [x for array in Survey(batch, is_array, opens=_may_hold_rows).holes for x in tensors_of(array)]
+
+
+def _may_hold_rows(value: Any) -> bool:
+    return not isinstance(value, _TOOLS)
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    return [x for x in Survey(value, is_array, opens=_may_hold_rows).holes if count_rows(x) is not None]
+
+
+def _form(item: Any) -> tuple[Any, ...]:
+    return type(item), *((getattr(x, "dtype", None), getattr(x, "ndim", None)) for x in _arrays_in(item))
+
+
+def _looks_like_rows(items: Sequence[Any]) -> bool:
+    """A DataLoader gives its fields in a list. Many like items, or pictures, are hardly fields."""
+    first = as_tensor(_arrays_in(items[0])[0]) if _arrays_in(items[0]) else None
+    if not isinstance(first, Tensor):
+        return len(items) > _MOST_FIELDS
+    is_picture = first.dim() == 3 and first.size(0) == 3
+    return is_picture or len(items) > _MOST_FIELDS - first.is_floating_point()
+
+
+def _moved(arrays: list[Any], device: torch.device) -> list[Any]:
+    move = _once(lambda x: to_device(x.detach(), device))
+    return [
+        x.detach() if isinstance(x, Tensor) and x.device == device else map_tensors(x, move) for x in arrays
+    ]
+
+
+def _once(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Arrays that shared a tensor, as jagged ones do their offsets, then share its image."""
+    images: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def image(x: Tensor) -> Tensor:
+        if id(x) not in images:
+            images[id(x)] = x, fn(x)
+        return images[id(x)][1]
+
+    return image
+
+
+def _filled(survey: Survey, values: list[Any]) -> PyTree:
+    # Even the dicts and lists with no array in them are new, since a loss may pop from them.
+    return optree.tree_map(lambda leaf: leaf, survey.template().fill(values))
+
+
+class _Watched(Opaque, Sequence[Any]):
+    """Passes for a list, and tells when it is read. A subclass of list could be read from C unseen."""
+
+    def __init__(self, items: Any, on_read: Callable[[], None]) -> None:
+        self._items, self._on_read = items, on_read
+
+    def _read(self) -> Any:
+        self._on_read()
+        return self._items
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._items)
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._read() == other)
+
+    def __add__(self, other: Any) -> Any:
+        return self._read() + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self._read()
+
+    def __repr__(self) -> str:
+        return repr(self._read())
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return type(self._items), (self._read(),)

@@ -1,0 +1,165 @@
+"""What a function finds when it runs again: its generators and arguments, as they were the first time."""
+
+import gc
+import random
+import sys
+import threading
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from purescale.modules.huggingface import is_cache
+from purescale.modules.templates import ATOMS, Opaque, Survey, names_in
+from purescale.trees.generators import ambient_streams, get_torch_state, set_torch_state
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_LONG = 4096
+"""A container with more items holds data, and is not looked through at every call."""
+_PLAIN_HOLDERS = ("builtins", "collections", "functools", "types")
+_LIBRARIES = frozenset({"numpy", "purescale", "torch", "transformers", *sys.stdlib_module_names})
+_MODULE_TABLES = frozenset(vars(nn.Module()))
+
+
+class Replay:
+    """The states of generators, from before a function drew from them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._states: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = [
+            (stream.get_state, stream.set_state, stream.get_state()) for stream in ambient_streams(device)
+        ]
+        self._generators: dict[int, object] = {}
+
+    def note(self, *roots: Any) -> None:
+        """Keep the states of the generators that these refer to. A module does not lead to its children."""
+        for generator in _generators_behind(roots):
+            if id(generator) not in self._generators and not isinstance(generator, random.SystemRandom):
+                self._generators[id(generator)] = generator
+                get_state, set_state = _accessors(generator)
+                self._states.append((get_state, set_state, get_state()))
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Go back to those states, and then return to the present ones."""
+        present = [(set_state, get_state()) for get_state, set_state, _ in self._states]
+        try:
+            # One that is ambient too may have been noted late, so its earlier state is set last.
+            for _, set_state, state in reversed(self._states):
+                set_state(state)
+            yield
+        finally:
+            for set_state, state in present:
+                set_state(state)
+
+
+def watching_calls(note: Callable[[nn.Module], None]) -> RemovableHandle:
+    """A context in which `note` hears of each module that this thread calls."""
+    thread = threading.get_ident()
+    return register_module_forward_pre_hook(
+        lambda module, _: note(module) if threading.get_ident() == thread else None
+    )
+
+
+def survey_arguments(args: Any, kwargs: Any) -> Survey:
+    """Its template gives them as they are now, whatever the function or its caller writes to them later."""
+    return Survey((args, kwargs), lambda x: isinstance(x, Tensor), opens=_is_state, is_copied=_is_state)
+
+
+def _is_state(value: Any) -> bool:
+    cls = type(value)
+    if cls in (tuple, list, dict) or is_cache(value):
+        return True
+    if callable(value) or hasattr(cls, "__del__") or isinstance(value, _GENERATORS):
+        return False
+    if isinstance(value, (list, dict, set, deque, UserDict, UserList, SimpleNamespace)):
+        return True
+    if isinstance(value, tuple):
+        return hasattr(cls, "_make")
+    parts = getattr(value, "__dict__", {}).values()
+    return _is_users(cls.__module__) and all(len(x) <= _LONG for x in parts if isinstance(x, list | dict))
+
+
+def _is_users(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] not in _LIBRARIES
+
+
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    if isinstance(generator, torch.Generator):
+        return partial(get_torch_state, generator), partial(set_torch_state, generator)
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.get_state, legacy=False), generator.set_state
+    bits = generator.bit_generator
+    return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+
+
+def _generators_behind(roots: Iterable[Any]) -> Iterator[Any]:
+    seen: dict[int, object] = {}
+    stack = list(roots)
+    while stack:
+        value = stack.pop()
+        cls: Any = type(value)
+        if (follow := _follower(cls)) is not None and id(value) not in seen:
+            seen[id(value)] = value
+            if follow is _generator:
+                yield value
+            stack += follow(value)
+
+
+@lru_cache(1024)
+def _follower(cls: type) -> Callable[[Any], Iterable[Any]] | None:
+    """What lists the objects that a value of this class leads to."""
+    if cls in ATOMS or issubclass(cls, (Tensor, np.ndarray, ModuleType, CodeType, Opaque)):
+        return None
+    if issubclass(cls, _GENERATORS):
+        return _generator
+    if issubclass(cls, type):
+        return _in_class
+    if cls is FunctionType:
+        return _in_function
+    if issubclass(cls, nn.Module):
+        return _in_module
+    if issubclass(cls, (list, tuple, dict, set)):
+        return lambda items: gc.get_referents(items) if 0 < len(items) <= _LONG else ()
+    is_followed = _is_users(cls.__module__) or cls.__module__ in _PLAIN_HOLDERS
+    return gc.get_referents if is_followed else None
+
+
+def _generator(_: Any) -> Iterable[Any]:
+    return ()
+
+
+def _in_class(cls: type) -> Iterable[Any]:
+    return (*cls.__bases__, *vars(cls).values()) if _is_users(cls.__module__) else ()
+
+
+def _in_module(module: nn.Module) -> Iterable[Any]:
+    state = vars(module)
+    return type(module), *map(state.__getitem__, state.keys() - _MODULE_TABLES)
+
+
+def _in_function(function: FunctionType) -> Iterable[Any]:
+    found = [function.__closure__, function.__defaults__, function.__kwdefaults__]
+    if _is_users(function.__globals__.get("__name__")):
+        scopes, names = [function.__globals__], _names(function.__code__)
+        for scope in scopes:  # It grows by the user's modules, as in `settings.generator`.
+            for value in map(scope.__getitem__, names & scope.keys()):
+                if not isinstance(value, ModuleType):
+                    found.append(value)
+                elif _is_users(value.__name__) and not any(vars(value) is known for known in scopes):
+                    scopes.append(vars(value))
+    return found
+
+
+@cache
+def _names(code: CodeType) -> frozenset[str]:
+    return frozenset(names_in(code))

@@ -1,0 +1,106 @@
+"""The random generators of torch, NumPy and Python, behind one interface."""
+
+import ctypes
+import random
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purescale.trees.private import untransformed
+
+
+class Stream(NamedTuple):
+    """One of the ambient generators. None of these calls waits for a device."""
+
+    library: str
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    seed: Callable[[int], object]
+    draw: Callable[[], int]
+
+
+def ambient_streams(device: torch.device) -> list[Stream]:
+    """Those that code on `device` draws from. torch.manual_seed would seed every GPU, and is slow."""
+    if device.type != "cuda":
+        return [_TORCH, _NUMPY, _PYTHON]
+    torch.cuda.init()
+    generator = torch.cuda.default_generators[
+        torch.cuda.current_device() if device.index is None else device.index
+    ]
+    return [_TORCH, _NUMPY, _PYTHON, _torch_stream(generator, partial(_draw_on_host, generator))]
+
+
+def get_torch_state(generator: torch.Generator) -> Tensor:
+    with untransformed():
+        return generator.get_state()
+
+
+def set_torch_state(generator: torch.Generator, state: Tensor) -> None:
+    with untransformed():
+        generator.set_state(state)
+
+
+def _torch_stream(generator: torch.Generator, draw: Callable[[], int]) -> Stream:
+    get_state, set_state = partial(get_torch_state, generator), partial(set_torch_state, generator)
+    return Stream("torch", get_state, set_state, generator.manual_seed, draw)
+
+
+def _draw_from_torch() -> int:
+    with untransformed():
+        return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+def _draw_on_host(generator: torch.Generator) -> int:
+    """A GPU's state is a seed and an offset, which the host holds."""
+    with untransformed():
+        state = generator.get_state().numpy().tobytes()
+    drawn = zlib.crc32(state) << 31 ^ zlib.crc32(state[::-1])
+    generator.manual_seed(drawn)
+    return drawn
+
+
+class _NumPy:
+    """Reading its state takes 40 times as long as seeing that it is still the last one read or set."""
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes | None, Any] = None, None
+
+    def get_state(self) -> tuple[bytes | None, Any]:
+        memory, last = _numpy_memory(), self._last
+        # Taking the spare normal value, which NumPy keeps apart, leaves that memory as it was.
+        if memory is None or memory != last[0] or last[1]["has_gauss"]:
+            state: Any = np.random.get_state(legacy=False)
+            if memory:
+                state["state"]["key"] = state["state"]["key"].tolist()  # set_state reads a list far faster.
+            self._last = last = memory, state
+        return last
+
+    def set_state(self, state: tuple[bytes | None, Any]) -> None:
+        np.random.set_state(state[1])
+        self._last = state
+
+    def stream(self) -> Stream:
+        return Stream(
+            "numpy",
+            self.get_state,
+            self.set_state,
+            lambda seed: np.random.seed(seed % 2**32),
+            lambda: int(np.random.random() * 2**53),
+        )
+
+
+def _numpy_memory() -> bytes | None:
+    """The 624 words and the position of NumPy's ambient Mersenne Twister, unless it was replaced."""
+    generator = np.random.mtrand.get_bit_generator()
+    is_usual = type(generator) is np.random.MT19937
+    return ctypes.string_at(generator.ctypes.state_address, 4 * 625) if is_usual else None
+
+
+_TORCH = _torch_stream(torch.default_generator, _draw_from_torch)
+_NUMPY = _NumPy().stream()
+_PYTHON = Stream("random", random.getstate, random.setstate, random.seed, partial(random.getrandbits, 62))
