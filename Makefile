@@ -2,19 +2,28 @@ PYTHON ?= python3
 # Development is pinned to one torch; the package itself takes 2.11 or newer.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Where the emulated GPU cannot be built, its tests are skipped with the reason, unless REQUIRE_EMULATOR is set.
+EMULATOR := $(BIN)/python -m tests.emulated_gpu $(if $(REQUIRE_EMULATOR),,--or-skip)
 # Each launch of ranks starts a fresh Python, which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: hunt faults installs demo test test-gpu kills reference lint bench bench-full bench-gate
+.PHONY: hunt faults installs demo test test-emulated test-gpu waits kills reference lint bench bench-full bench-gate
 
 demo: .venv/runtime
 	$(BIN)/purescale train
 
 test: .venv/dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(MAKE) --no-print-directory test-emulated
+
+test-emulated: .venv/dev
+	$(EMULATOR) $(BIN)/python -m pytest -m gpu -n 2 --dist worksteal tests/gpu
 
 test-gpu: .venv/dev
-	$(BIN)/python -m pytest -m gpu -rs
+	$(BIN)/python -m pytest -m gpu -rs tests/gpu
+
+waits: .venv/dev
+	$(BIN)/python -m tests.emulated_gpu $(BIN)/python -m tests.gpu.remove_waits
 
 reference: .venv/dev
 	$(BIN)/python docs/reference.py

@@ -18,7 +18,10 @@ PRELOADED = [
     *("purescale.checkpoint", "purescale.comm", "purescale.moe", "purescale.pipelining", "pytest"),
     "torch.fx.experimental.symbolic_shapes",  # Autograd imports it, and sympy, in a first backward pass.
 ]
-IRRELEVANT = "PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR"  # torch.optim sets the second, as it is first used.
+IRRELEVANT = (
+    "PYTEST_CURRENT_TEST",
+    "TORCHINDUCTOR_CACHE_DIR",
+)  # torch.optim sets the second, as it is first used.
 MOST_DESCRIPTORS = 64
 
 

@@ -49,6 +49,12 @@ class Device:
         accelerator.set_device_index(self._before)
 
 
+def restore_storage(storage, location):
+    if location.startswith("cuda"):
+        return torch.empty(0, dtype=torch.uint8).set_(storage).to(location).untyped_storage()
+    return None
+
+
 def install(library):
     def shared(name):
         return ctypes.c_int64.in_dll(library, name)
@@ -94,4 +100,5 @@ def install(library):
     torch.cuda.random.device_count = torch.cuda.device_count
     torch.cuda.default_generators = tuple(torch.Generator(f"cuda:{index}") for index in range(count))
     torch._C._cuda_hasPrimaryContext = lambda index: bool(shared("contexts").value >> index & 1)
+    torch.serialization.register_package(15, lambda _: None, restore_storage)  # Ahead of torch's, at 20.
     torch.backends.cuda.is_built = lambda: True

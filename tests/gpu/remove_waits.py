@@ -1,0 +1,87 @@
+"""Removes each wait and keep-alive of the GPU path in turn, and fails if no test notices: `make waits`.
+
+Arguments choose the lines by a part of their file's path or their text.
+"""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "synchronise", "_wait"}
+# Files whose waits are all between hosts, which the CPU tests hold.
+HOSTS_ONLY = ["shared_memory/", "checkpoint/", "gloo.py", "processes.py", "sequencer.py", "same_batch.py"]
+BETWEEN_HOSTS = ['label="barrier"', 'label="object', 'label="group counts"']
+KEEP_ALIVES = [
+    ("gradients/offload.py", "in_use = [buffer]", "in_use = []"),
+    ("trees/devices.py", "torch.empty_like(x, pin_memory=True).copy_(x)", "x"),
+    (
+        "gradients/gathering.py",
+        "Handle(group.all_gather(buffer, label=label).wait, buffer.device)",
+        "group.all_gather(buffer, label=label)",
+    ),
+]
+QUICKEST_FIRST = [f"tests/gpu/test_{name}.py" for name in ("offload", "streams", "syncs", "law")]
+
+
+def removals():
+    """A place, its text, and its file's source without it."""
+    for path in sorted(ROOT.glob("purescale/**/*.py")):
+        name, source = path.relative_to(ROOT), path.read_text()
+        if any(part in str(name) for part in HOSTS_ONLY):
+            continue
+        for node in ast.walk(ast.parse(source)):
+            function = (
+                node.value.func if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else None
+            )
+            if getattr(function, "attr", getattr(function, "id", None)) in WAITS:
+                # What is waited for is still started, or taken from its queue.
+                kept = [*node.value.args, *([function.value] if isinstance(function, ast.Attribute) else [])]
+                lines = source.splitlines()
+                lines[node.lineno - 1 : node.end_lineno] = [
+                    " " * node.col_offset + ast.unparse(ast.Tuple(kept))
+                ]
+                if not any(
+                    label in (text := ast.get_source_segment(source, node)) for label in BETWEEN_HOSTS
+                ):
+                    yield name, f"{name}:{node.lineno} {text}", "\n".join(lines)
+    for name, text, without in KEEP_ALIVES:
+        source = (ROOT / (name := Path("purescale", name))).read_text()
+        assert text in source, text
+        yield name, f"{name} {text}", source.replace(text, without)
+
+
+def first_failure(copy):
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-xq", "--tb=no", "--timeout=90", *QUICKEST_FIRST]
+    paths = os.pathsep.join([str(copy), os.environ["PYTHONPATH"]])
+    ended = subprocess.run(
+        command, cwd=copy, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
+    )
+    failures = [line.split()[1] for line in ended.stdout.splitlines() if line.startswith("FAILED")]
+    return failures[0] if failures else ended.returncode
+
+
+def main(chosen):
+    unnoticed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "copy")
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build"))
+        if failure := first_failure(copy):
+            return f"With nothing removed, the tests fail: {failure}"
+        for name, place, source in list(removals()):
+            if not chosen or any(part in place for part in chosen):
+                original = (copy / name).read_text()
+                (copy / name).write_text(source)
+                failure = first_failure(copy)
+                (copy / name).write_text(original)
+                unnoticed += not failure
+                print(f"{place}\n    {failure or 'NO TEST FAILS'}", flush=True)
+    return unnoticed > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,36 @@
+"""What users run first, on GPUs: the docs' examples, the example scripts and `purescale train`."""
+
+import pytest
+
+import purescale as ps
+from tests import test_examples
+from tests.test_docs import WITH_EXAMPLES, run_examples
+from tests.test_examples import run  # noqa: F401
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["processes", "simulated"])
+def launches_on_gpus(request, monkeypatch):
+    def launch(fn, *args, ranks, engine="auto", **options):
+        needs_simulation = "record" in getattr(getattr(fn, "__code__", None), "co_names", ())
+        if request.param == "simulated" or needs_simulation:
+            options |= {"engine": "simulated", "device": "cuda"}
+        return real(fn, *args, ranks=ranks, **options)
+
+    real = ps.launch
+    monkeypatch.setattr(ps, "launch", launch)
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_the_docs_examples(page, launches_on_gpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+@pytest.mark.parametrize("launches_on_gpus", ["simulated"], indirect=True)
+@pytest.mark.parametrize(
+    "name", ["lora", "per_example_clipping", "meta_learning", "ema_on_real_processes", "own_optimizer"]
+)
+def test_the_example_scripts(name, launches_on_gpus, run):  # noqa: F811
+    getattr(test_examples, f"test_{name}")(run)

@@ -1,0 +1,97 @@
+"""Which GPU each rank takes, and where pickled tensors land."""
+
+import json
+import os
+import socket
+
+import pytest
+import torch
+
+import purescale as ps
+from purescale.cli import main
+from tests.gpu.helpers import launch, python
+from tests.test_docs import EXAMPLE, ROOT
+
+pytestmark = pytest.mark.gpu
+TINY = ["--width", 16, "--layers", 2, "--batch", 8, "--length", 16, "--json"]
+CONTEXTS = "[index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]"
+
+
+def seeing_one_gpu(**variables):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", str(torch.cuda.device_count() - 1))
+    return (
+        os.environ | {"CUDA_VISIBLE_DEVICES": visible.split(",")[-1], "GLOO_SOCKET_IFNAME": "lo"} | variables
+    )
+
+
+def test_pickled_tensors_land_on_the_receivers_own_device():
+    closed_over = torch.nn.Linear(2, 2).cuda()
+
+    def run(backend):
+        gathered = backend.all_gather_object({"x": torch.full((2,), backend.rank, device=backend.device)})
+        assert [each["x"].tolist() for each in gathered] == [[0, 0], [1, 1]]
+        assert {x.device for x in (closed_over.weight, *(each["x"] for each in gathered))} == {backend.device}
+        return eval(CONTEXTS), closed_over.weight
+
+    for rank, (contexts, weight) in enumerate(launch(run)):
+        assert contexts == [rank]
+        assert weight.is_cpu and torch.equal(weight, closed_over.weight.cpu())
+
+
+def test_sharded_results_must_be_moved_back_before_they_are_used():
+    (params,) = launch(lambda backend: ps.shard(torch.ones(2), backend), how="simulated", ranks=1)
+    with pytest.raises(ps.CollectiveError, match="are on cpu, but this rank keeps them on cuda"):
+        launch(lambda backend: ps.with_weights(print, backend)(params), how="simulated", ranks=1)
+
+
+def test_on_a_host_with_one_gpu_the_readmes_loop_shares_it_and_the_caller_opens_no_context():
+    loop = EXAMPLE.search((ROOT / "README.md").read_text())[1]
+    more = f"""
+import torch
+print(ps.launch(lambda backend: str(backend.device), ranks=2), {CONTEXTS})
+ps.launch(print, ranks=2, device="cuda")
+"""
+    ended = python("-c", loop + more, env=seeing_one_gpu())
+    assert ended.stdout == "['cuda:0', 'cuda:0'] []\n", ended.stderr
+    assert "2 ranks need 2 GPUs, and this process sees 1 GPU, cuda:0" in ended.stderr
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_a_task_that_sees_one_gpu_takes_it_whatever_its_local_rank(device):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    task = {
+        "RANK": "0",
+        "WORLD_SIZE": "1",
+        "LOCAL_RANK": "3",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
+    program = f"import purescale as ps; print(ps.connect(device={device!r}).device)"
+    ended = python("-c", program, env=seeing_one_gpu(LOCAL_WORLD_SIZE="8", **task))
+    assert ended.stdout == "cuda:0\n", ended.stderr
+
+
+def test_under_torchrun_cuda_by_name_refuses_to_share():
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    ended = python(*torchrun, "-m", "purescale", "train", *TINY, "--device", "cuda", env=seeing_one_gpu())
+    assert ended.returncode
+    assert "error: With the device 'cuda', 2 ranks need 2 GPUs, and this process sees 1 GPU" in ended.stderr
+
+
+def test_the_command_trains_on_real_text_as_it_does_on_cpus(tmp_path, capfd):
+    def losses(*flags):
+        main(["train", *map(str, [*TINY, "--ranks", min(2, torch.cuda.device_count()), *flags])])
+        return json.loads(capfd.readouterr().out)["losses"]
+
+    on_gpus = ["--device", "cuda", "--checkpoint", tmp_path]
+    found = losses(*on_gpus, "--steps", 20, "--zero", 3)
+    found += losses(*on_gpus, "--steps", 30, "--pipeline", "1f1b", "--offload")
+    torch.testing.assert_close(found, losses("--device", "cpu", "--steps", 30), rtol=1e-3, atol=0)
+    assert found[-1] < found[0] - 1
+
+
+def test_the_command_takes_every_gpu_by_default_and_shows_a_sample():
+    ended = python("-m", "purescale", "train", *TINY[:-1], "--steps", 2)
+    assert ended.returncode == 0, ended.stderr
+    assert "cuda" in ended.stdout

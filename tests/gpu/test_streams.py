@@ -1,0 +1,128 @@
+"""Programs that use streams and pinned memory rightly. The emulated GPU fails a test that leaves a race."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import purescale as ps
+from tests.gpu.helpers import each_way, launch
+
+pytestmark = pytest.mark.gpu
+X = torch.randn(8, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+class Fork(nn.Module):
+    """Two branches at once. The side stream is joined only after the next block has begun."""
+
+    def __init__(self, side_first):
+        super().__init__()
+        self.main, self.side, self.side_first = nn.Linear(4, 4), nn.Linear(4, 4), side_first
+
+    def forward(self, x, stream):
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+            x.record_stream(stream)
+        y = None if self.side_first else self.main(x)
+        with torch.cuda.stream(stream):
+            beside = self.side(x).tanh()
+        return self.main(x) if self.side_first else y, beside
+
+
+class Forks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(Fork(side_first) for side_first in (False, True, False, True))
+        self.double()
+
+    def forward(self, x):
+        stream, branches = torch.cuda.Stream() if x.is_cuda else None, []
+        for block in self.blocks:
+            x, beside = block(x, stream)
+            branches.append(beside)
+        if stream is not None:
+            torch.cuda.current_stream().wait_stream(stream)
+            for beside in branches:
+                beside.record_stream(torch.cuda.current_stream())
+        return (x + sum(branches)).square()
+
+
+def plain_gradients(model, x):
+    names, weights = zip(*model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(model(x).mean(), weights), strict=True))
+
+
+@pytest.mark.parametrize("how", ["nccl", "simulated"])
+def test_a_model_may_use_a_side_stream(how):
+    model = Forks()
+    layouts = [
+        *(({"data": 2}, {"zero": zero}) for zero in (2, 3)),
+        ({"data": 2}, {"offload": True}),
+        ({"replica": 2}, {"zero": 3}),
+        ({"replica": 2}, {"zero": 3, "compute_dtype": torch.float32}),
+    ]
+
+    def run(backend):
+        apply, weights = ps.functional(model)
+        results = []
+        for axes, options in layouts:
+            mesh = backend.mesh(**axes)
+            params = ps.shard(weights, mesh, units=Fork, **options)
+            grad_fn = ps.value_and_grad(lambda params, x: apply(params, x).mean(), mesh, microbatches=2)
+            for _ in range(2):
+                _, grads = grad_fn(params, X.chunk(2)[mesh.rank])
+            results.append(dict(ps.unshard(grads, mesh)))
+        return results
+
+    assert_close(launch(run, how=how)[0], [plain_gradients(model, X)] * len(layouts), rtol=1e-4, atol=1e-6)
+
+
+@each_way
+def test_a_handle_orders_each_stream_that_waits_for_it(how):
+    def run(backend):
+        x, side = torch.full((4,), backend.rank + 1.0, device=backend.device), torch.cuda.Stream()
+        first, second = backend.all_reduce(x, wait=False), backend.reduce_scatter(x, wait=False)
+        results = [first.wait() * 2]
+        with torch.cuda.stream(side):
+            results += [first.wait() * 3, second.wait() * 4]
+        results.append(second.wait() * 5)
+        torch.cuda.synchronize()
+        return [result.unique().item() for result in results]
+
+    assert launch(run, how=how) == [[6, 9, 12, 15]] * 2
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_loop_may_refill_one_pinned_batch(microbatches):
+    def loss_fn(params, x):
+        return ps.Mean((params * x).sum(), count)
+
+    batch, count = torch.empty(4, 4, dtype=X.dtype).pin_memory(), torch.zeros((), dtype=X.dtype).pin_memory()
+    grad_fn, weight = ps.value_and_grad(loss_fn, microbatches=microbatches), X[0].cuda()
+    found = []
+    for number, rows in enumerate(X.chunk(2), start=1):
+        batch.copy_(rows)
+        count.fill_(number)
+        found.append(grad_fn(weight, batch)[1])
+    batch.zero_()
+    expected = [rows.sum(0) / number / microbatches for number, rows in enumerate(X.chunk(2), start=1)]
+    assert_close(torch.stack(found).cpu(), torch.stack(expected))
+
+
+def test_a_pipeline_may_be_given_one_pinned_batch_and_be_timed():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double()
+
+    def run(backend):
+        apply, params = ps.functional(model)
+        schedule = ps.schedule_microbatches("zb_h1", devices=2, microbatches=8)
+        pipe = ps.pipeline(ps.split(apply, at="1"), lambda y, _: y.mean(), schedule, backend)
+        params, batch = ps.shard(params, backend, placement=pipe.param_placement), X.pin_memory()
+        _, grads = pipe.value_and_grad(params, batch)
+        batch.zero_()
+        queued = torch.cuda.current_stream().record_event()
+        assert len(pipe.record(params, batch).events) == 2 * 8 * 3
+        assert queued.query()  # Times taken without waiting would be those of launching kernels.
+        return dict(ps.unshard(grads, backend))
+
+    assert_close(launch(run), [plain_gradients(model, X)] * 2)
