@@ -31,6 +31,13 @@ def plain(workload: Workload, backend: Backend, *, recompute: bool = False) -> S
     return _loop(workload, backend, model, optimizer, recomputing if recompute else model)
 
 
+def autocast(workload: Workload, backend: Backend) -> Step:
+    """A plain torch loop whose forward pass is under autocast to bfloat16."""
+    model = workload.build().to(backend.device)
+    forward = torch.autocast(backend.device.type, torch.bfloat16)(model)
+    return _loop(workload, backend, model, _optimizer(workload, model.parameters()), forward)
+
+
 def floor(workload: Workload, backend: Backend, microbatches: int = 1) -> Step:
     """Local forward and backward, and the update of one rank's share. It never communicates."""
     model = workload.build().to(backend.device)

@@ -6,6 +6,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from benchmarks import ours, peers, workloads
 from benchmarks.harness import Benchmark, Options, Step, Table, compare
 from benchmarks.harness.plots import bars
@@ -105,9 +107,19 @@ def distilgpt2(options: Options) -> Table:
 
 def one_rank(options: Options) -> Table:
     """What the library costs where there is nothing to share."""
+    return _alone({"plain torch": peers.plain, **levels(3)}, options)
+
+
+def one_rank_bf16(options: Options) -> Table:
+    """The same in bfloat16, beside autocast."""
+    narrow = partial(ours.sharded, zero=3, compute_dtype=torch.bfloat16)
+    contenders = {"plain torch under autocast": peers.autocast, "purescale, level 3, bfloat16": narrow}
+    return _alone(contenders, options, tolerance=0.02, stable_steps=10)
+
+
+def _alone(contenders: Contenders, options: Options, **rules: Any) -> Table:
     workload = workloads.language(options.width or (2048 if options.full else 512), data=options.data)
-    steps = 10 if options.full else 100
-    return race(workload, {"plain torch": peers.plain, **levels(3)}, options, ranks=1, steps=steps)
+    return race(workload, contenders, options, ranks=1, steps=10 if options.full else 100, **rules)
 
 
 BENCHMARKS = [
@@ -117,6 +129,7 @@ BENCHMARKS = [
     Benchmark("fsdp", fsdp, has_full_size=True),
     Benchmark("distilgpt2", distilgpt2),
     Benchmark("one-rank", one_rank, has_full_size=True),
+    Benchmark("one-rank-bf16", one_rank_bf16, has_full_size=True),
 ]
 if find_spec("deepspeed"):
     BENCHMARKS.append(Benchmark("deepspeed", deepspeed))

@@ -57,7 +57,7 @@ class Workload:
 def mean_loss(output: Any, batch: Batch) -> Tensor:
     """Cross-entropy of logits, or of a Hugging Face output that holds them."""
     logits = output if isinstance(output, Tensor) else output.logits
-    return F.cross_entropy(logits.flatten(0, -2), batch["target"].flatten())
+    return F.cross_entropy(logits.flatten(0, -2).float(), batch["target"].flatten())
 
 
 def language(width: int, *, rows: int = 8, length: int = 32, data: Path | None = None) -> Workload:
