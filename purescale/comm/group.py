@@ -1,10 +1,11 @@
 """The low-level face of an engine: in-place, asynchronous calls among a fixed set of ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Generic, TypeVar, cast
+from functools import cached_property
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -70,6 +71,29 @@ def _flat(x: Tensor) -> Tensor:
     return x.data.as_strided((x.numel(),), (1,))
 
 
+class _Listed(Sequence[tuple[int, Tensor]]):
+    """A collective's transfers, listed when first read. NCCL and the simulated engine never read them."""
+
+    def __init__(self, group: "Group", parts: Callable[[], Sequence[Tensor]]) -> None:
+        self._group, self._parts = group, parts
+        self._transfers: list[tuple[int, Tensor]] = []
+
+    def __len__(self) -> int:
+        return self._group.size - 1
+
+    def __iter__(self) -> Iterator[tuple[int, Tensor]]:
+        return iter(self._list())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._list()[index]
+
+    def _list(self) -> list[tuple[int, Tensor]]:
+        if not self._transfers:
+            parts = self._parts()
+            self._transfers = [(peer, parts[peer]) for peer in self._group.peers]
+        return self._transfers
+
+
 @dataclass(slots=True)
 class Call:
     """One rank's part in a call, as what it sends to and receives from each peer. All tensors are flat.
@@ -94,9 +118,14 @@ class Call:
         words = [self.kind, self.op and f"op={self.op}", self.src >= 0 and f"src={self.src}"]
         return " ".join(word for word in (*words, self.label and repr(self.label)) if word)
 
+    @property
+    def is_even(self) -> bool:
+        """Whether all ranks of the group take part, and on the same terms."""
+        return self.kind not in _UNEVEN
+
     def signature(self, transfer: Tensor) -> str:
         """What both ends of one transfer must agree on."""
-        sized = transfer if self.kind in _UNEVEN else self.input
+        sized = self.input if self.is_even else transfer
         return f"{self.name} of {sized.numel()} x {sized.dtype}"
 
     def terms(self, ranks: Sequence[int], rank: int) -> dict[int, str]:
@@ -105,7 +134,7 @@ class Call:
         NCCL fails or hangs if one end makes in two batches the transfers that the other makes in one.
         """
         where = "" if self.input.is_cpu else " on the GPU"  # Host and GPU tensors go different ways.
-        if self.kind not in _UNEVEN:
+        if self.is_even:
             return dict.fromkeys((ranks[peer] for peer, _ in self.sends), self.signature(self.input) + where)
         flows = [(rank, peer, x) for peer, x in self.sends] + [(peer, rank, x) for peer, x in self.recvs]
         words: dict[int, list[str]] = {}
@@ -135,9 +164,12 @@ class Group(ABC):
         self.ranks = ranks
         self.rank = rank
         self.size = len(ranks)
-        self.peers = [peer for peer in range(self.size) if peer != rank]
         self.turns = 0
         """For callers to count steps that all ranks take, and so notice one that fell out of step."""
+
+    @cached_property
+    def peers(self) -> list[int]:
+        return [peer for peer in range(self.size) if peer != self.rank]
 
     @abstractmethod
     def start(self, call: Call) -> Wait:
@@ -150,7 +182,7 @@ class Group(ABC):
         if self.size == 1:
             return DONE
         x = _flat(x)
-        transfers = [(peer, x) for peer in self.peers]
+        transfers = self._with_each(x)
         return self._begin(Call("all_reduce", label, transfers, transfers, x, x, x, op))
 
     def all_gather(self, flat: Tensor, *, label: str = "") -> Handle[None]:
@@ -158,16 +190,13 @@ class Group(ABC):
         if self.size == 1:
             return DONE
         flat = _flat(flat)
-        chunks = self._chunks(flat)
-        own = chunks[self.rank]
-        sends, recvs = [(peer, own) for peer in self.peers], [(peer, chunks[peer]) for peer in self.peers]
-        return self._begin(Call("all_gather", label, sends, recvs, own, flat))
+        own, chunks = self._chunks(flat)
+        return self._begin(Call("all_gather", label, self._with_each(own), chunks, own, flat))
 
     def reduce_scatter(self, out: Tensor, flat: Tensor, *, label: str = "") -> Handle[None]:
         """Sum this rank's chunk of every rank's `flat` into `out`, which may be that chunk."""
         out, flat = _flat(out), _flat(flat)
-        chunks = self._chunks(flat)
-        own = chunks[self.rank]
+        own, chunks = self._chunks(flat)
         if (out.numel(), out.dtype, out.device) != (own.numel(), own.dtype, own.device):
             raise ValueError(
                 f"out must hold {own.numel()} x {own.dtype} on {own.device}, like a chunk of flat."
@@ -176,8 +205,7 @@ class Group(ABC):
             if out.data_ptr() != own.data_ptr():
                 out.copy_(own)
             return DONE
-        sends, recvs = [(peer, chunks[peer]) for peer in self.peers], [(peer, out) for peer in self.peers]
-        return self._begin(Call("reduce_scatter", label, sends, recvs, flat, out, own, "sum"))
+        return self._begin(Call("reduce_scatter", label, chunks, self._with_each(out), flat, out, own, "sum"))
 
     def broadcast(self, x: Tensor, src: int, *, label: str = "") -> Handle[None]:
         """Replace `x` by that of rank `src`."""
@@ -185,8 +213,9 @@ class Group(ABC):
         if self.size == 1:
             return DONE
         x = _flat(x)
-        sends = [(peer, x if self.rank == src else x[:0]) for peer in self.peers]
-        recvs = [(peer, x if peer == src else x[:0]) for peer in self.peers]
+        nothing = x[:0]
+        sends = self._with_each(x if self.rank == src else nothing)
+        recvs = _Listed(self, lambda: [x if peer == src else nothing for peer in range(self.size)])
         return self._begin(Call("broadcast", label, sends, recvs, x, x, src=src))
 
     def all_to_all(
@@ -231,10 +260,15 @@ class Group(ABC):
 
         return Handle(finish, call.output.device)
 
-    def _chunks(self, flat: Tensor) -> Sequence[Tensor]:
+    def _with_each(self, x: Tensor) -> Transfers:
+        return _Listed(self, lambda: [x] * self.size)
+
+    def _chunks(self, flat: Tensor) -> tuple[Tensor, Transfers]:
+        """This rank's chunk, and each peer's."""
         if flat.numel() % self.size:
             raise ValueError(f"{flat.numel()} elements do not divide among {self.size} ranks.")
-        return flat.tensor_split(self.size)
+        length = flat.numel() // self.size
+        return flat.narrow(0, self.rank * length, length), _Listed(self, lambda: flat.tensor_split(self.size))
 
     def _counts(self, x: Tensor, rows: Sequence[int]) -> list[int]:
         if len(rows) != self.size or min(rows) < 0 or sum(rows) != len(x):

@@ -1,7 +1,7 @@
 """Ranks as threads that take turns, so that a simulation is deterministic."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
 import torch
@@ -20,6 +20,7 @@ class Turns:
         self._yielded = SimpleQueue[None]()
         # For each rank that has not ended, whether it can go on.
         self._ready: dict[int, Callable[[], bool]] = dict.fromkeys(range(len(seeds)), lambda: True)
+        self._woken = set(self._ready)
 
     def run(self, body: Callable[[int], None], stuck: Callable[[str], None]) -> None:
         """Run `body(rank)` for all ranks. When none can go on, `stuck(why)` must make them all ready."""
@@ -31,9 +32,13 @@ class Turns:
         ]
         try:
             while self._ready:
-                runnable = [rank for rank, ready in self._ready.items() if ready()]
-                if not runnable:
+                if not self._woken:
                     stuck("Deadlock: no rank can go on.")
+                    self.wake(self._ready)
+                runnable = [
+                    rank for rank in sorted(self._woken) if rank in self._ready and self._ready[rank]()
+                ]
+                self._woken.clear()
                 for rank in runnable:
                     if rank in states:
                         randomness.set_states(states[rank], self._device)
@@ -52,6 +57,10 @@ class Turns:
             raise
         finally:
             randomness.set_states(callers, self._device)
+
+    def wake(self, ranks: Iterable[int]) -> None:
+        """Note that what these ranks wait for may have come. No others are asked."""
+        self._woken.update(ranks)
 
     def wait_until(self, rank: int, ready: Callable[[], bool]) -> None:
         """Let the others run until `ready()`."""
