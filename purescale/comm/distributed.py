@@ -57,18 +57,22 @@ def init_default_group(
 class World:
     """This process among those of torch's default process group."""
 
-    def __init__(self, device: torch.device, options: Options) -> None:
+    def __init__(self, device: torch.device, options: Options, *, owns_default_group: bool) -> None:
         self.device = device
         self._options = options
         self._rank = dist.get_rank()
         everyone = tuple(range(dist.get_world_size()))
+        # Each gloo group costs a socket for each peer. Our tags keep our transfers apart from a user's own.
+        self._of_all = dist.group.WORLD if owns_default_group else self._new(everyone, "gloo")
         self._everyone = self._gloo(everyone)
         # A device's number says nothing of which GPU it is: each rank may see other GPUs.
         gpus = all_gather_json(self._everyone, _identify_gpu(device))
         self.has_own_gpus = None not in gpus and len(set(gpus)) == len(gpus)
-        self.check = (
-            CallCheck(self._gloo(everyone).with_timeout(options.timeout)) if options.check_calls else None
-        )
+        self.check = None
+        if options.check_calls:
+            self.check = CallCheck(
+                GlooGroup(everyone, self._rank, self._new(everyone, "gloo"), options.timeout)
+            )
         # gloo forgets a transfer whose handle is dropped, so calls are kept until they are waited for.
         self.unwaited: dict[Wait, None] = {}
         engine = Engine(device, self._group)
@@ -89,8 +93,8 @@ class World:
         return RoutedGroup(self, shared or gloo.with_timeout(timeout), nccl)
 
     def _gloo(self, ranks: tuple[int, ...]) -> GlooGroup:
-        seconds = self._options.patience.total_seconds()
-        return GlooGroup(ranks, ranks.index(self._rank), self._new(ranks, "gloo"), seconds)
+        gloo = self._of_all if len(ranks) == dist.get_world_size() else self._new(ranks, "gloo")
+        return GlooGroup(ranks, ranks.index(self._rank), gloo, self._options.patience.total_seconds())
 
     def _new(self, ranks: tuple[int, ...], backend: str) -> Any:
         with _no_bound_device():

@@ -2,20 +2,18 @@
 
 import atexit
 import os
-import secrets
+import socket
 import sys
-import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from purescale.comm import network
 from purescale.comm.backend import Backend
 from purescale.comm.devices import Asked, choose_device, make_current, too_few_gpus, wants_own_gpus
 from purescale.comm.distributed import Options, World, init_default_group
-from purescale.comm.group import CollectiveError
 from purescale.comm.processes import run_processes
 from purescale.comm.randomness import draw_seeds
 from purescale.comm.simulated import simulate
@@ -92,7 +90,7 @@ def connect(
     if dist.is_initialized():
         return _join_existing_group(device, options)
     needed = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    if missing := [name for name in needed if name not in os.environ]:
+    if missing := [name for name in needed if not os.environ.get(name)]:
         raise ValueError(
             f"connect() found no process group, and no {', '.join(missing)} in the environment. "
             "Start the script with torchrun, or use launch(fn, ranks=N)."
@@ -100,11 +98,12 @@ def connect(
     local_rank = int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
     mine = choose_device(device, local_rank)
     make_current(mine)
-    store, rank, size = next(dist.rendezvous("env://", timeout=options.patience))
-    store = dist.PrefixStore(_agree_on_attempt(store, rank, size, options.patience), store)
-    init_default_group(store, rank, size, mine, options)
-    atexit.register(_disconnect)
-    world = World(mine, options)
+    rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    network.allow_files_for(size)
+    with network.meet(os.environ["MASTER_ADDR"], port, rank, size, options.patience) as store:
+        init_default_group(store, rank, size, mine, options)
+        atexit.register(_disconnect)
+        world = World(mine, options, owns_default_group=True)
     if wants_own_gpus(device) and not world.has_own_gpus:
         raise too_few_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", size)))
     return world.backend
@@ -118,7 +117,8 @@ def _join_existing_group(device: Asked, options: Options) -> Backend:
         device = default.bound_device_id or torch.device("cuda", torch.cuda.current_device())
     mine = choose_device(device, 0)
     make_current(mine)
-    world = World(mine, options)
+    _prepare_for_gloo(default.get_group_store(), options)
+    world = World(mine, options, owns_default_group=False)
     if is_any_gpu and not world.has_own_gpus:
         raise ValueError(
             "Several ranks are on one GPU. Call torch.cuda.set_device(local_rank) before connect(), or "
@@ -127,27 +127,15 @@ def _join_existing_group(device: Asked, options: Options) -> Backend:
     return world.backend
 
 
-def _agree_on_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> str:
-    """A name that these processes share with none before them.
-
-    After a restart, torchrun's store still holds the addresses of dead ranks, and its nodes may disagree on
-    how many restarts there were. So rank 0 answers each greeting that it sees until all ranks have heard it.
-    """
-    token = secrets.token_hex(8)
-    if rank:
-        store.set(f"purescale/greeting/{rank}", token)
-        attempt: str = store.get(f"purescale/answer/{token}").decode()
-        store.add(f"purescale/heard/{attempt}", 1)
-        return attempt
-    deadline = time.monotonic() + patience.total_seconds()
-    greetings = [f"purescale/greeting/{peer}" for peer in range(1, size)]
-    while store.add(f"purescale/heard/{token}", 0) < size - 1:
-        if time.monotonic() > deadline:
-            raise CollectiveError(f"Not all {size} ranks called connect() in {patience.total_seconds():g} s.")
-        for greeting in store.multi_get(greetings):
-            store.set(f"purescale/answer/{greeting.decode()}", token)
-        time.sleep(0.02)
-    return token
+def _prepare_for_gloo(store: dist.Store, options: Options) -> None:
+    """A group that exists may use only NCCL, which does not mind what a host's name resolves to."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    network.allow_files_for(size)
+    part = network.fresh_part(store, rank, size, options.patience)
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
+    network.listen_on(network.own_address(part, host, size), "GLOO")
 
 
 def _disconnect() -> None:

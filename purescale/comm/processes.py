@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -15,16 +14,17 @@ from subprocess import Popen
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from purescale.comm.devices import cores_for_each
 from purescale.comm.distributed import Options
 from purescale.comm.failure import launch_error
 from purescale.comm.group import CollectiveError
+from purescale.comm.network import LOOPBACK, allow_files_for, serve_store
 from purescale.comm.pickling import dumps, loads
-from purescale.comm.supervisor import LOOPBACK, Job, Report
+from purescale.comm.supervisor import Job, Report
 
-# After a failure, how long the other ranks have to show a deeper cause, or to clean up.
+# After a failure, how long the other ranks have to show a deeper cause, or to clean up. It starts anew when
+# a rank ends, as in a pipeline only then does the next learn of the failure.
 _GRACE_SECONDS = 2.0
 # Ctrl-C reaches the whole process group. The caller alone answers it, by ending the rest.
 _SUPERVISOR = """
@@ -52,6 +52,7 @@ def run_processes(
             f"The function and its arguments must pickle, to reach the ranks: {error}. "
             "Make that object inside the function."
         ) from error
+    allow_files_for(len(devices))
     with ExitStack() as stack:
         pipes = [multiprocessing.Pipe() for _ in range(len(devices) + 1)]
         for ends in pipes:
@@ -68,7 +69,7 @@ def run_processes(
         stack.callback(control.close)
         for _, end in pipes:
             end.close()
-        store = _loopback_store()
+        store = serve_store(LOOPBACK, 0, options.patience)
         job = Job(work, devices, seeds, torch.get_default_dtype(), options, store.port, far[1:])
         with _forwarding_sigterm(supervisor):
             with suppress(ConnectionError):  # A supervisor that could not start is reported below.
@@ -92,15 +93,6 @@ def _environment(ranks: int) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
     }
-
-
-def _loopback_store() -> dist.TCPStore:
-    # Left to itself, the store listens on every interface.
-    listener = socket.create_server((LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
 
 
 @contextmanager
@@ -155,6 +147,7 @@ def _collect(control: Connection, lines: list[Connection], timeout: float) -> di
                 stopped[rank] = time.monotonic()
             elif not os.WIFCONTINUED(status):
                 running.remove(rank)
+                deadline = float("inf")
                 reports.setdefault(rank, Report(b"", _describe_exit(rank, status)))
         failed = any(report.failure for report in reports.values())
         for rank, since in stopped.items():

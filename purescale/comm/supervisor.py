@@ -22,10 +22,10 @@ from purescale.comm.devices import make_current
 from purescale.comm.distributed import Options, World, init_default_group
 from purescale.comm.failure import PeerLost, describe_failure
 from purescale.comm.group import CollectiveError
+from purescale.comm.network import LOOPBACK
 from purescale.comm.pickling import dumps, loads
 from purescale.comm.randomness import seed_generators
 
-LOOPBACK = "127.0.0.1"
 _CHECK_SECONDS = 0.02
 
 
@@ -122,7 +122,7 @@ def _run(job: Job, rank: int) -> bytes:
     job.work = b""
     store = dist.TCPStore(LOOPBACK, job.store_port, timeout=job.options.patience)
     init_default_group(store, rank, len(job.devices), device, job.options)
-    world = World(device, job.options)
+    world = World(device, job.options, owns_default_group=True)
     seed_generators(job.seeds[rank], device)
     result = fn(world.backend, *args)
     world.finish()

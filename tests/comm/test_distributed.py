@@ -79,7 +79,9 @@ def test_nccl_is_for_ranks_that_each_have_a_gpu_whatever_its_number():
     def run(backend):
         def with_gpus(*gpus):
             with patch.object(distributed, "_identify_gpu", return_value=gpus[backend.rank]):
-                return distributed.World(backend.device, distributed.Options(60, False, False)).has_own_gpus
+                return distributed.World(
+                    backend.device, distributed.Options(60, False, False), owns_default_group=False
+                ).has_own_gpus
 
         with patch.object(dist, "is_nccl_available", return_value=False):
             return [with_gpus("a", "b"), with_gpus("a", "a"), with_gpus("a", None)]

@@ -25,11 +25,15 @@ _HEADER = mmap.PAGESIZE
 # The signature of the new piece follows, if there is one.
 _NOTICE = struct.Struct("QQ")
 _SIGNATURE_BYTES = 400
+_CLOSE_ON_EXEC = 1
 
 
 def new_ring(slot_bytes: int) -> int:
     """The descriptor of a ring. It has no name in any file system, and ends with its last user."""
-    ring = os.memfd_create("purescale")
+    # A Python that was built for an old C library, as conda-forge's is, has no os.memfd_create.
+    ring: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"purescale", _CLOSE_ON_EXEC)
+    if ring < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         # Reserved now, a shortage is an OSError here and not a SIGBUS later.
         os.posix_fallocate(ring, 0, _HEADER + SLOTS * slot_bytes)

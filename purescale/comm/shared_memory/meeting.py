@@ -107,7 +107,8 @@ class _Meeting:
 def _succeeds(stage: Callable[[], None]) -> bool:
     try:
         stage()
-    except (OSError, ValueError):  # A message lacks its descriptors if this process may open no more.
+    # A build may lack a call, and a message lacks its descriptors if this process may open no more.
+    except (AttributeError, OSError, ValueError):
         return False
     return True
 

@@ -33,6 +33,6 @@ def can_read(pid: int, source: int, expected: bytes) -> bool:
     found = ctypes.create_string_buffer(len(expected))
     try:
         read_remote(pid, source, ctypes.addressof(found), len(expected))
-    except OSError:
+    except (AttributeError, OSError):
         return False
     return found.raw == expected
