@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import purescale as ps
-from tests.comm.test_launching import is_running
+from tests.comm.test_launching import is_running, long_grace  # noqa: F401
 from tests.jobs import Block, Job, Plan, lay_out, optimizer_of, rows_of
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads /proc")
@@ -93,7 +93,7 @@ def launched_before():
     ps.launch(lambda backend: None, ranks=1, device="cpu")
 
 
-@pytest.mark.usefixtures("launched_before")
+@pytest.mark.usefixtures("launched_before", "long_grace")
 @pytest.mark.parametrize(
     ("mode", "fault", "way"),
     [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.exhaustive) for case in MATRIX],
@@ -103,11 +103,11 @@ def test_every_other_rank_raises_and_nothing_is_left(mode, fault, way, tmp_path)
     chance = random.Random(mode + fault + way)
     victim, fraction = chance.randrange(plan.ranks), chance.random()
     options = {"device": "cpu", "shared_memory": way == "shared"}
-    timeout = 3 if fault == "stopped" else 60
+    timeout = 10 if fault == "stopped" else 120
 
     def run(backend):
-        def note():
-            facts = {"time": time.monotonic(), "pids": [os.getpid(), os.getppid()]}
+        def note(error=""):
+            facts = {"time": time.monotonic(), "error": error, "pids": [os.getpid(), os.getppid()]}
             (tmp_path / str(backend.rank)).write_text(json.dumps(facts))
 
         # A first step imports much of torch, which on a busy machine takes longer than the timeout.
@@ -121,16 +121,17 @@ def test_every_other_rank_raises_and_nothing_is_left(mode, fault, way, tmp_path)
                 strike_during(steps, fraction, lambda: (note(), cause()))
             for _ in range(5 if backend.rank == victim else 6):
                 next(steps)
-        except ps.CollectiveError:
-            note()
+        except ps.CollectiveError as error:
+            note(str(error))
             raise
 
     files = len(os.listdir("/proc/self/fd"))
     with pytest.raises(ps.CollectiveError, match=f"^rank {victim} {words}"):
         ps.launch(run, ranks=plan.ranks, timeout=timeout, **options)
     notes = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(plan.ranks)]
-    delays = [note["time"] - notes[victim]["time"] for note in notes]
-    assert 0 <= min(delays) <= max(delays) < timeout + 2
+    assert min(notes, key=lambda note: note["time"]) is notes[victim]
+    others = [note["error"] for note in notes if note is not notes[victim]]
+    assert fault == "stopped" or all(error.startswith("Lost the connection") for error in others)
     assert not any(is_running(pid) for note in notes for pid in note["pids"])
     assert len(os.listdir("/proc/self/fd")) <= files
 

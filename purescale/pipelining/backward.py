@@ -16,8 +16,9 @@ from purescale.gradients.placeholders import materialise
 from purescale.pipelining.aliases import ReadOnly, sharing
 from purescale.pipelining.hooks import require_unhooked, require_unused
 from purescale.pipelining.leaves import Leaves
-from purescale.pipelining.messages import Message, put_together, take_apart
+from purescale.pipelining.messages import Message
 from purescale.pipelining.private import base_of, has_hooks, hooks_made, is_watched
+from purescale.pipelining.skeletons import put_together, take_apart
 from purescale.pipelining.terms import Term, find_terms
 from purescale.trees.outline import PyTree
 

@@ -64,10 +64,10 @@ def pipeline(
     pipe = checks.pipe_axis(stages, loss_fn, schedule, backend)
     checks.require_same_pipeline(stages, schedule, backend)
     rows, count = backend.along(*ROW_AXES), schedule.microbatches
+    stages = tuple(stages)
+    courier = Courier(pipe, stages, has_aux=has_aux)
     return Pipeline(
-        Setting(
-            tuple(stages), loss_fn, schedule, count, backend, pipe, rows, Courier(pipe), has_aux, run_empty
-        )
+        Setting(stages, loss_fn, schedule, count, backend, pipe, rows, courier, has_aux, run_empty)
     )
 
 

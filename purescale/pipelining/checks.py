@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.pipelining.stage import Stage
 from purescale.schedules import Schedule
 from purescale.sharding.axes import require_fit
@@ -42,8 +43,8 @@ def pipe_axis(stages: Sequence[Stage], loss_fn: object, schedule: Schedule, back
 
 def require_same_pipeline(stages: Sequence[Stage], schedule: Schedule, backend: Backend) -> None:
     facts = {"schedules": schedule, "stages": [(sorted(s.names), sorted(s.buffers)) for s in stages]}
-    digests = {name: hashlib.sha256(repr(fact).encode()).digest() for name, fact in facts.items()}
-    first, *others = backend.all_gather_object(digests)
+    digests = {name: hashlib.sha256(repr(fact).encode()).hexdigest() for name, fact in facts.items()}
+    first, *others = all_gather_json(backend.group, digests)
     for rank, theirs in enumerate(others, start=1):
         for name in facts:
             if theirs[name] != first[name]:

@@ -7,15 +7,17 @@ What does not fit follows when the transfer is settled. No size is ever read fro
 
 import struct
 from collections import defaultdict, deque
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend, CollectiveError, Handle
 from purescale.pipelining.messages import Message, decode, encode
-from purescale.pipelining.program import Transfer
+from purescale.pipelining.program import Address, Transfer
+from purescale.pipelining.skeletons import Pickled
+from purescale.pipelining.stage import Stage
 
 _SIZES = struct.Struct("qq")
 _REMEMBERED = 16
@@ -39,8 +41,8 @@ class _Flight(NamedTuple):
 class Courier:
     """One device's transfers along the `pipe` axis. Both ends call `post`, and later `settle`."""
 
-    def __init__(self, pipe: Backend) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: Backend, stages: Sequence[Stage], *, has_aux: bool) -> None:
+        self._pipe, self._stages, self._has_aux = pipe, stages, has_aux
         self._recent: dict[Hashable, deque[_Pair]] = defaultdict(self._new_route)
         self._flights: dict[Transfer, _Flight] = {}
         self._sent: deque[list[Handle[None]]] = deque()
@@ -53,6 +55,8 @@ class Courier:
         if message is None:
             host = torch.empty(room.host, dtype=torch.uint8, device="cpu")
             payload = torch.empty(room.device, dtype=torch.uint8, device=self._pipe.device)
+        elif isinstance(message.skeleton, Pickled) and not self._takes_objects(transfer.address):
+            self._refuse_objects(transfer)
         else:
             description, payload, size = encode(message, self._pipe.device, room.device)
             sizes = _Pair(_SIZES.size + len(description), size)
@@ -73,7 +77,9 @@ class Courier:
         self._route(transfer).append(sizes)
         if not is_sender:
             _wait(handles)
-            return decode(host.numpy()[_SIZES.size : sizes.host].tobytes(), payload)
+            description = host.numpy()[_SIZES.size : sizes.host].tobytes()
+            message = decode(description, payload, takes_objects=self._takes_objects(transfer.address))
+            return message or self._refuse_objects(transfer)
         self._sent.append(handles)
         if len(self._sent) > _SENDS_UNWAITED:
             _wait(self._sent.popleft())
@@ -96,6 +102,20 @@ class Courier:
                 "An earlier call of this pipeline failed on this rank, and the other devices are still in "
                 "it. Let that error end the rank, and resume from a checkpoint."
             )
+
+    def _takes_objects(self, address: Address) -> bool:
+        """Only what the user's own code returns may be a pickle. `split` has seen whether its stages' is."""
+        if address.kind == "activation":
+            return getattr(self._stages[address.target - 1].fn, "may_return_objects", True)
+        return address.kind == "result" and self._has_aux
+
+    def _refuse_objects(self, transfer: Transfer) -> NoReturn:
+        self.abandon()
+        raise ValueError(
+            f"device {transfer.source} sends a pickle as its {transfer.address.kind}, where only data is "
+            "expected. If the module's parts hand on objects of your own, give ps.split an example for "
+            "which they do too"
+        )
 
     def _start(self, transfer: Transfer, *parts: Tensor) -> list[Handle[None]]:
         (kind, target, number), source, destination = transfer

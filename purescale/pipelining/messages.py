@@ -1,25 +1,29 @@
 """What stages hand each other: any Python value, with its tensors set apart."""
 
-import io
-import pickle
-from collections.abc import Sequence
+import importlib
+import json
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 import optree
 import torch
 from torch import Tensor
 
 from purescale.gradients.placeholders import materialise
 from purescale.pipelining.aliases import extent
+from purescale.pipelining.skeletons import Pickled, Skeleton, modules_of, put_together, take_apart, to_json
+from purescale.trees.devices import to_device
+from purescale.trees.dtypes import dtype_named, name_of
 
 _ALIGNMENT = 256  # Bytes. Some GPU kernels need aligned inputs.
 _GAP = 8  # Elements, for the same reason.
+_LARGEST_ITEM = 16
+_LAYOUTS = {str(x): x for x in vars(torch).values() if isinstance(x, torch.layout)}
 
 
 class Message(NamedTuple):
-    skeleton: bytes
-    """The pickled value, with a number in place of each tensor."""
+    skeleton: Skeleton
+    """The value, with a number in place of each tensor."""
     tensors: Sequence[Tensor]
     wants_gradient: Sequence[bool]
     is_read_only: Sequence[bool]
@@ -46,90 +50,104 @@ def tensor_leaves(*trees: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(trees) if isinstance(leaf, Tensor)]
 
 
-def take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
-    """The skeleton of a value, and its tensors, each once. Unlike a pytree, this sees into any class."""
-    try:
-        return _take_apart(value, pickle.Pickler)
-    except (pickle.PicklingError, AttributeError):  # Its class is local, and cannot be found by name.
-        return _take_apart(value, cloudpickle.Pickler)
-
-
-def put_together(skeleton: bytes, tensors: Sequence[Tensor]) -> Any:
-    return _Unpickler(skeleton, tensors).load()
-
-
-def _take_apart(value: Any, pickler: type[pickle.Pickler]) -> tuple[bytes, list[Tensor]]:
-    file = io.BytesIO()
-    writer = _PICKLERS[pickler](file)
-    writer.numbers, writer.tensors = {}, []
-    writer.dump(value)
-    return file.getvalue(), writer.tensors
-
-
-def _number(writer: Any, value: Any) -> int | None:
-    if not isinstance(value, Tensor):
-        return None
-    if id(value) not in writer.numbers:
-        writer.numbers[id(value)] = len(writer.tensors)
-        writer.tensors.append(value)
-    return int(writer.numbers[id(value)])
-
-
-_PICKLERS = {
-    base: type("Pickler", (base,), {"persistent_id": _number})
-    for base in (pickle.Pickler, cloudpickle.Pickler)
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, tensors: Sequence[Tensor]) -> None:
-        super().__init__(io.BytesIO(skeleton))
-        self._tensors = tensors
-
-    def persistent_load(self, number: int) -> Tensor:
-        return self._tensors[number]
-
-
-class _Place(NamedTuple):
-    """Where a tensor lies in the payload."""
-
-    dtype: torch.dtype
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def within(self, payload: Tensor) -> Tensor:
-        # A plain view would share its version counter with the other tensors.
-        tensor = torch.empty(0, dtype=self.dtype, device=payload.device)
-        return tensor.set_(
-            payload.untyped_storage(), self.start // self.dtype.itemsize, self.shape, self.strides
-        )
-
-
 def encode(message: Message, device: torch.device, room: int) -> tuple[bytes, Tensor, int]:
-    """A description for the host, a payload of at least `room` bytes on the device, and the bytes in use."""
-    places: list[_Place | Tensor] = []
-    size = 0
-    for tensor, is_read_only in zip(message.tensors, message.is_read_only, strict=True):
-        if tensor.device.type != device.type or tensor.layout != torch.strided:
-            places.append(tensor.clone())
-            continue
-        strides = _packed_strides(tensor, keeps_gaps=not is_read_only)
-        places.append(_Place(tensor.dtype, size, tuple(tensor.shape), strides))
-        size += extent(tensor.shape, strides) * tensor.itemsize
-        size += -size % _ALIGNMENT
-    payload = torch.empty(max(size, room), dtype=torch.uint8, device=device)
-    for place, tensor in zip(places, message.tensors, strict=True):
-        if isinstance(place, _Place):
-            place.within(payload).copy_(tensor)
-    description = message.skeleton, places, message.wants_gradient, message.is_read_only
-    return pickle.dumps(description), payload, size
+    """A description for the host, a payload of at least `room` bytes on the device, and the bytes in use.
+
+    The description is a line of JSON, the skeleton, and the values of the tensors that are not on the device.
+    """
+    places: list[list[Any]] = []
+    dense: list[Tensor] = []
+    sizes = [0, 0]  # In the payload, and in the description.
+
+    def place(tensor: Tensor, keeps_gaps: bool = False) -> int:
+        is_off = tensor.device.type != device.type
+        strides = _packed_strides(tensor, keeps_gaps=keeps_gaps)
+        where = str(tensor.device) if is_off else ""
+        places.append([name_of(tensor.dtype), sizes[is_off], tensor.shape, strides, where])
+        dense.append(tensor)
+        sizes[is_off] += 0 if tensor.is_meta else extent(tensor.shape, strides) * tensor.itemsize
+        sizes[is_off] += -sizes[is_off] % (_LARGEST_ITEM if is_off else _ALIGNMENT)
+        return len(places) - 1
+
+    parts: dict[int, int] = {}
+
+    def part(tensor: Tensor) -> int:
+        """Jagged tensors go together only if their offsets are one tensor."""
+        if id(tensor) not in parts:
+            parts[id(tensor)] = place(tensor)
+        return parts[id(tensor)]
+
+    tensors = [
+        place(x, not is_read_only) if x.layout == torch.strided else _in_parts(x, part)
+        for x, is_read_only in zip(message.tensors, message.is_read_only, strict=True)
+    ]
+    payload = torch.empty(max(sizes[0], room), dtype=torch.uint8, device=device)
+    others = bytearray(sizes[1])
+    for target, tensor in zip(_views(places, payload, others), dense, strict=True):
+        target.copy_(tensor)
+    is_pickled = isinstance(message.skeleton, Pickled)
+    skeleton = message.skeleton.data if isinstance(message.skeleton, Pickled) else message.skeleton.encode()
+    head = is_pickled, len(skeleton), places, tensors, message.wants_gradient, message.is_read_only
+    return b"".join([to_json(head).encode(), b"\n", skeleton, others]), payload, sizes[0]
 
 
-def decode(description: bytes, payload: Tensor) -> Message:
-    skeleton, places, *flags = pickle.loads(description)
-    tensors = [place.within(payload) if isinstance(place, _Place) else place for place in places]
-    return Message(skeleton, tensors, *flags)
+def decode(description: bytes, payload: Tensor, *, takes_objects: bool) -> Message | None:
+    """The message, or None if it is a pickle and no objects are taken."""
+    head, _, rest = description.partition(b"\n")
+    is_pickled, length, places, tensors, *flags = json.loads(head)
+    if is_pickled and not takes_objects:
+        return None
+    skeleton = Pickled(rest[:length]) if is_pickled else rest[:length].decode()
+    if takes_objects and isinstance(skeleton, str):
+        for module in modules_of(skeleton):
+            importlib.import_module(module)
+    views = _views(places, payload, bytearray(rest[length:]))
+    dense = [
+        to_device(x, torch.device(at[-1]), copy=True) if at[-1] else x
+        for x, at in zip(views, places, strict=True)
+    ]
+    return Message(skeleton, [dense[x] if type(x) is int else _joined(dense, *x) for x in tensors], *flags)
+
+
+def _views(places: Sequence[Sequence[Any]], payload: Tensor, others: bytearray) -> Iterator[Tensor]:
+    """The tensors that lie at these places: in the payload or, for those of another device, in `others`."""
+    on_host = torch.frombuffer(others, dtype=torch.uint8) if others else None
+    for name, start, shape, strides, where in places:
+        dtype, memory = dtype_named(name), on_host if where else payload
+        if memory is None or where == "meta":
+            yield torch.empty_strided(shape, strides, dtype=dtype, device=where)
+        else:
+            # A plain view would share its version counter with the other tensors.
+            tensor = torch.empty(0, dtype=dtype, device=memory.device)
+            yield tensor.set_(memory.untyped_storage(), start // dtype.itemsize, shape, strides)
+
+
+def _in_parts(x: Tensor, place: Callable[[Tensor], int]) -> list[Any]:
+    """A sparse or jagged tensor, as `_joined` takes it."""
+    about: Any = x.shape
+    if x.layout == torch.jagged:
+        jagged: Any = x
+        about = next(dim for dim, size in enumerate(x.shape) if not isinstance(size, int))
+        parts = [part for part in (x.values(), jagged.offsets(), jagged.lengths()) if part is not None]
+    elif x.layout == torch.sparse_coo:
+        x = x.coalesce()
+        parts = [x.indices(), x.values()]
+    elif x.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [x.crow_indices(), x.col_indices(), x.values()]
+    else:
+        parts = [x.ccol_indices(), x.row_indices(), x.values()]
+    return [str(x.layout), about, *map(place, parts)]
+
+
+def _joined(dense: Sequence[Tensor], name: str, about: Any, *numbers: int) -> Tensor:
+    layout, parts = _LAYOUTS[name], list[Any](dense[number] for number in numbers)
+    if layout == torch.jagged:
+        return torch.nested.nested_tensor_from_jagged(*parts, jagged_dim=about)  # type: ignore[misc]
+    # Indices are checked only where that costs no wait for a device.
+    options: dict[str, Any] = {"size": about, "check_invariants": parts[0].is_cpu}
+    if layout == torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, is_coalesced=True, **options)
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **options)
 
 
 def _packed_strides(tensor: Tensor, *, keeps_gaps: bool) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from statistics import fmean, median
 import torch
 
 from purescale.comm import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.schedules import Action, Costs, Event, Schedule, Timeline
 
 
@@ -28,8 +29,9 @@ class Stopwatch:
         self._events.append(Event(action, self._pipe.rank, start, now(self._backend.device) - self._origin))
 
     def timeline(self) -> Timeline:
-        rows = self._backend.all_gather_object((self._pipe.group.ranks, self._events))
-        return Timeline([event for ranks, events in rows if ranks == rows[0][0] for event in events])
+        rows = all_gather_json(self._backend.group, (self._pipe.group.ranks, self._events))
+        first = [event for ranks, events in rows if ranks == rows[0][0] for event in events]
+        return Timeline([Event(Action(*action), *rest) for action, *rest in first])
 
 
 def now(device: torch.device) -> float:

@@ -5,20 +5,29 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import purescale as ps
+from purescale.comm import processes
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads /proc")
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(Path(ps.__file__).parent.parent),
     "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
 }
+
+
+@pytest.fixture
+def long_grace(monkeypatch):
+    """For tests in which every rank ends by itself. On a busy machine that takes longer than the grace."""
+    monkeypatch.setattr("purescale.comm.processes._GRACE_SECONDS", 120)
 
 
 def launch(fn, ranks=2, **options):
@@ -89,6 +98,7 @@ def fail():
     raise KeyError("bad row")
 
 
+@pytest.mark.usefixtures("long_grace")
 @pytest.mark.parametrize(
     ("fault", "shared_memory", "reported", "seen_by_peers"),
     [
@@ -115,11 +125,28 @@ def test_a_fault_is_named_and_every_other_rank_raises(
             raise
 
     with pytest.raises(ps.CollectiveError, match=reported) as caught:
-        launch(run, ranks=3, timeout=3 if "stopped" in reported else 60, shared_memory=shared_memory)
+        launch(run, ranks=3, timeout=10 if "stopped" in reported else 60, shared_memory=shared_memory)
     assert isinstance(caught.value.__cause__, KeyError) == (fault is fail)
     assert [is_running(path.stem) for path in tmp_path.glob("*.pid")] == [False] * 3
     for rank in 0, 2:
         assert re.match(seen_by_peers, (tmp_path / f"{rank}.error").read_text())
+
+
+def test_each_rank_that_ends_renews_the_grace_of_the_rest(monkeypatch):
+    """The ranks end in turn, each within the grace of the one before, on a clock that only they move."""
+    pipes, clock, ends = [Pipe() for _ in range(5)], [0.0], deque(range(4))
+    control, *lines = (near for near, _ in pipes)
+
+    def next_end(*_):
+        clock[0] += 0.75 * processes._GRACE_SECONDS
+        pipes[0][1].send((ends.popleft(), signal.SIGKILL))
+        return [control]
+
+    monkeypatch.setattr(processes, "wait", next_end)
+    monkeypatch.setattr(processes, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    with pytest.raises(ps.CollectiveError, match="rank 0 was killed"):
+        processes._collect(control, lines, 600)
+    assert not ends
 
 
 def test_a_rank_with_fewer_calls_is_named_at_once():

@@ -16,7 +16,7 @@ import purescale as ps
 from purescale.comm.gloo import GlooGroup
 from purescale.comm.shared_memory import channel, meeting
 from tests.comm import conformance
-from tests.comm.test_launching import eventually, is_running
+from tests.comm.test_launching import eventually, is_running, long_grace  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="shared memory needs Linux")
 X = torch.ones(4)
@@ -73,6 +73,16 @@ def another_node_or_host_gets_no_ring(rank, folder):
     falls_back(rank, 2, patch.object(socket, "gethostname", return_value="elsewhere"))
 
 
+def a_build_without_memfd_create_keeps_its_rings(rank, folder):
+    with pytest.MonkeyPatch.context() as lacking:
+        lacking.delattr(os, "memfd_create", raising=False)
+        backend = connect()
+        assert not isinstance(backend.group.host, GlooGroup)
+        assert backend.all_reduce(X)[0] == 3
+        lacking.delattr(os, "eventfd")
+        falls_back(rank, 0, nullcontext())
+
+
 def nobody_lends_unless_all_may_read(rank, folder):
     with patch.object(meeting, "can_read", return_value=rank != 1):
         assert not connect().group.host.lends
@@ -99,7 +109,7 @@ def a_sender_is_not_needed(rank, folder):
 
 def a_third_rank_is_not_needed(rank, folder):
     """Rank 1 can finish its sum only once rank 2 has taken an earlier send. Both stay out of the library."""
-    backend, x, done = connect(timeout=20, lends=False), torch.ones(LENT // 2), folder / "summed"
+    backend, x, done = connect(lends=False), torch.ones(LENT // 2), folder / "summed"
     if rank == 1:
         dist.barrier()
         handles = [backend.send(x, dst=2, wait=False), backend.all_reduce(X, wait=False)]
@@ -166,6 +176,7 @@ CHECKS = [
     too_little_space_falls_back,
     another_user_gets_no_ring,
     another_node_or_host_gets_no_ring,
+    a_build_without_memfd_create_keeps_its_rings,
     nobody_lends_unless_all_may_read,
     a_sender_is_not_needed,
     a_third_rank_is_not_needed,
@@ -185,8 +196,10 @@ def test_promises(tmp_path):
     assert ps.launch(run, ranks=3, device="cpu", timeout=60) == ["passed"] * 3
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_killed_rank_is_noticed_though_its_child_lives_and_leaves_no_file(tmp_path):
     def run(backend):
+        no_file_backs_the_memory(backend.rank, tmp_path)
         if backend.rank == 1:
             if not (child := os.fork()):  # as a data loader does
                 eventually((tmp_path / "over").exists)
@@ -197,7 +210,6 @@ def test_a_killed_rank_is_noticed_though_its_child_lives_and_leaves_no_file(tmp_
             backend.barrier()
         (tmp_path / "noticed").touch()
 
-    files = set(Path("/dev/shm").glob("*"))
     try:
         with pytest.raises(ps.CollectiveError, match="rank 1 was killed"):
             ps.launch(run, ranks=2, device="cpu", timeout=60)
@@ -205,4 +217,3 @@ def test_a_killed_rank_is_noticed_though_its_child_lives_and_leaves_no_file(tmp_
         (tmp_path / "over").touch()
     assert (tmp_path / "noticed").exists()
     eventually(lambda: not is_running((tmp_path / "child").read_text()))
-    eventually(lambda: set(Path("/dev/shm").glob("*")) <= files)

@@ -1,4 +1,6 @@
+import itertools
 import random
+import sys
 import threading
 
 import numpy as np
@@ -188,3 +190,22 @@ def test_the_first_failure_is_raised_with_its_cause():
     with pytest.raises(ps.CollectiveError, match=r"(?s)^rank 2 raised KeyError: 'bad row'.*in run") as caught:
         simulate(run, ranks=4)
     assert isinstance(caught.value.__cause__, KeyError)
+
+
+def calls_of_one_round(ranks):
+    """How many functions all ranks call, for one of each collective and a message round a ring."""
+    calls = itertools.count()
+
+    def run(backend):
+        x, rank = torch.ones(64), backend.rank
+        sys.setprofile(lambda *_: next(calls))
+        backend.reduce_scatter(backend.all_gather(backend.all_reduce(backend.broadcast(x, src=1))))
+        backend.exchange([((rank + 1) % ranks, x)], [((rank - 1) % ranks, x)])
+        sys.setprofile(None)
+
+    ps.launch(run, ranks=ranks, engine="simulated")
+    return next(calls)
+
+
+def test_the_work_grows_as_the_ranks_do():
+    assert calls_of_one_round(64) < 1.1 * 8 * calls_of_one_round(8)

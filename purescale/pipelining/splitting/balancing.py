@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from purescale.comm import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.modules.applying import Apply
 from purescale.pipelining.messages import tensor_leaves
 from purescale.pipelining.splitting.rehearsal import Rehearsal
@@ -70,8 +71,8 @@ def balanced_cuts(
     costs = np.diff([0, *sorted(firsts), end])
     if backend is not None:
         runs = [_run(rehearsal, places, loss_fn, partial(now, rehearsal.device)) for _ in range(_TIMED_RUNS)]
-        seconds = [np.diff([0, *(marks[place] for place in places), end]) for marks, end in runs]
-        costs = np.median(np.concatenate(backend.all_gather_object(seconds)), axis=0)
+        seconds = [np.diff([0, *(marks[place] for place in places), end]).tolist() for marks, end in runs]
+        costs = np.median(np.concatenate(all_gather_json(backend.group, seconds)), axis=0)
     return [places[piece - 1] for piece in even_starts(costs.tolist(), stages)]
 
 

@@ -84,6 +84,7 @@ class _Part(Opaque):
     def __init__(self, apply: Apply, work: Work, names: list[str], buffers: dict[str, Tensor]) -> None:
         self._apply, self._work, self._names = apply, work, names
         self._lender = Lender(buffers)
+        self.may_return_objects = True  # until a rehearsal shows that it does not
         self._absent: dict[tuple[torch.device, torch.dtype | None], dict[str, Tensor]] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from purescale.modules.applying import Apply
 from purescale.modules.buffers import read_buffers
 from purescale.modules.keys import seeded
 from purescale.pipelining.checks import require_constant
-from purescale.pipelining.messages import put_together, take_apart, tensor_leaves
+from purescale.pipelining.messages import tensor_leaves
+from purescale.pipelining.skeletons import Pickled, put_together, take_apart
 from purescale.pipelining.splitting.parts import Scene, tensors_in
 from purescale.pipelining.splitting.tape import READS_NO_VALUE, arguments_of, is_module_call, name_of
 from purescale.pipelining.stage import Stage
@@ -91,6 +92,9 @@ class Rehearsal:
             for number, stage in enumerate(stages):
                 if number:
                     skeleton, sent = take_apart(x)
+                    # In a rank that `launch` starts, the script's own classes cannot be found by name.
+                    has_objects = isinstance(skeleton, Pickled) or "__main__" in skeleton
+                    stages[number - 1].fn.may_return_objects = has_objects  # type: ignore[attr-defined]
                     marks = {y.detach().requires_grad_(y.requires_grad): lineage.mark_of(y) for y in sent}
                     x, lineage = put_together(skeleton, list(marks)), _Lineage(self.weights, marks)
                 with Spy(lineage.run):

@@ -7,6 +7,7 @@ stage needs travel with the tape; of the others, just the shapes do. Each operat
 stage, whatever the shapes, the control flow and the random draws.
 """
 
+import json
 import math
 import weakref
 from collections import Counter
@@ -20,9 +21,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from purescale.modules.precision import cast_floats
-from purescale.pipelining.messages import leaves_of, put_together, take_apart, tensor_leaves
+from purescale.pipelining.messages import leaves_of, tensor_leaves
 from purescale.pipelining.private import captured_outputs
+from purescale.pipelining.skeletons import Pickled, put_together, take_apart, to_json
 from purescale.pipelining.splitting.parts import Scene, absent, expect_gradient
+from purescale.trees import dtypes
 
 _PROPERTIES = "shape dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse"
 READS_NO_VALUE = frozenset(
@@ -45,8 +48,8 @@ name, how many such events there have been, and the tensor's place in the result
 
 
 class Form(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    shape: list[int]
+    dtype: str
     is_on_host: bool
     wants_gradient: bool = False
     """Set at a cut, for a tensor that Python still holds and that stays behind."""
@@ -55,11 +58,21 @@ class Form(NamedTuple):
 class Tape(NamedTuple):
     """What one stage hands the next."""
 
-    events: list[tuple[str, str, bytes | None, list[int | str]]]
-    """A name, the numbers among the arguments, the result's skeleton unless it is one tensor, and each
-    tensor's slot or first name."""
+    events: list[tuple[str, str, str | int | None, list[int | str]]]
+    """A name, the numbers among the arguments, the result's skeleton (or its place in `pickles`) unless it is
+    one tensor, and each tensor's slot or first name."""
     forms: list[Form]
+    pickles: list[Pickled]
     values: dict[int, Tensor]
+
+    def packed(self) -> tuple[Any, ...]:
+        """Its many small parts as one text. A checkpoint around the next stage looks into plain tuples."""
+        return to_json([self.events, self.forms]), self.pickles, self.values
+
+    @classmethod
+    def unpacked(cls, text: str, pickles: list[Pickled], values: dict[int, Tensor]) -> "Tape":
+        events, forms = json.loads(text)
+        return cls(events, list(map(Form._make, forms)), list(pickles), values)
 
 
 class Script(NamedTuple):
@@ -82,11 +95,11 @@ def arguments_of(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def run_stage(script: Script, stage: int, scene: Scene, x: Any) -> Any:
     """The tape at the stage's end or, for the last stage, the module's output."""
-    player = Player(script, scene, stage, Tape(*x) if stage else None)
+    player = Player(script, scene, stage, Tape.unpacked(*x) if stage else None)
     try:
         output = player.play(x)
     except _Stop:
-        return tuple(player.tape)  # A checkpoint around the next stage looks into plain tuples.
+        return player.tape.packed()
     player.require_last()
     return output
 
@@ -103,7 +116,7 @@ class Player(TorchFunctionMode):
         self._script, self._scene, self.stage = script, scene, stage
         self._numbers = {id(scene.clone.modules[number]): number for number in script.paths}
         self.names = {id(tensor): name for name, tensor in scene.tensors.items()}
-        self.tape = Tape([], [], {}) if tape is None else Tape(list(tape.events), list(tape.forms), {})
+        self.tape = Tape([], [], [], {}) if tape is None else tape._replace(values={})
         self.origins: list[Origin] = []
         self._tensors: list[weakref.ref[Tensor]] = []
         self._slots: dict[int, int] = {}
@@ -218,11 +231,14 @@ class Player(TorchFunctionMode):
         for place, tensor in enumerate(tensors):
             known = self.names.get(id(tensor), self.slot_of(tensor))
             if known is None:
-                self.tape.forms.append(Form(tuple(tensor.shape), tensor.dtype, tensor.is_cpu))
-            elif isinstance(known, int) and tensor.shape != self.tape.forms[known].shape:
+                self.tape.forms.append(Form(list(tensor.shape), dtypes.name_of(tensor.dtype), tensor.is_cpu))
+            elif isinstance(known, int) and list(tensor.shape) != self.tape.forms[known].shape:
                 raise _cannot_replay(name, "it changes a tensor's shape in place")
             references.append(self._add(tensor, name, place) if known is None else known)
-        self.tape.events.append((name, numbers, skeleton, references))
+        if isinstance(skeleton, Pickled):
+            self.tape.pickles.append(skeleton)
+        noted = len(self.tape.pickles) - 1 if isinstance(skeleton, Pickled) else skeleton
+        self.tape.events.append((name, numbers, noted, references))
 
     def _replay(self, name: str) -> Any:
         *_, skeleton, references = self.tape.events[self._position]
@@ -236,7 +252,9 @@ class Player(TorchFunctionMode):
             tensors.append(
                 self._scene.tensors[reference] if isinstance(reference, str) else self._replayed[reference]
             )
-        return tensors[0] if skeleton is None else put_together(skeleton, tensors)
+        if skeleton is None:
+            return tensors[0]
+        return put_together(self.tape.pickles[skeleton] if isinstance(skeleton, int) else skeleton, tensors)
 
     def _stand_in(self, slot: int, name: str) -> Tensor:
         if slot in self._received:
@@ -244,7 +262,8 @@ class Player(TorchFunctionMode):
         shape, dtype, is_on_host, wants_gradient = self.tape.forms[slot]
         self._hollow.add(slot)
         device = torch.device("cpu") if is_on_host else self._scene.device
-        return expect_gradient(absent(f"a result of {name}", shape, dtype, device), wants_gradient)
+        tensor = absent(f"a result of {name}", shape, dtypes.dtype_named(dtype), device)
+        return expect_gradient(tensor, wants_gradient)
 
     def _add(self, tensor: Tensor, name: str, place: int) -> int:
         self._slots[id(tensor)] = len(self._tensors)
