@@ -10,17 +10,7 @@ from torch import Tensor
 
 MAX_BYTES = 2**30
 HELD_OUT_SHARE = 10
-# Any bytes can be learnt, so a run on one of these would look healthy and learn nothing of the text.
-_NOT_PLAIN_TEXT = {
-    (b"\xff\xfe", b"\xfe\xff"): "UTF-16 or UTF-32 text: save it as UTF-8",
-    (b"\x1f\x8b",): "compressed with gzip: unpack it",
-    (b"BZh91AY",): "compressed with bzip2: unpack it",
-    (b"\xfd7zXZ",): "compressed with xz: unpack it",
-    (b"\x28\xb5\x2f\xfd",): "compressed with zstd: unpack it",
-    (b"PK\x03\x04",): "a zip archive or an office document: unpack it, or save it as plain text",
-    (b"PAR1\x15",): "a Parquet table: write its text to a plain file",
-    (b"%PDF-",): "a PDF: save it as plain text",
-}
+_CHARACTERS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -47,14 +37,14 @@ class Text:
 
 
 def read_text(path: str | os.PathLike[str] | None = None, *, length: int) -> Text:
-    """Read a file as bytes, and hold out its last tenth. By default, read the English that ships with Python.
+    """A UTF-8 file's bytes, with the last tenth held out. By default, the English that ships with Python.
 
-    A UTF-8 byte order mark is dropped, and line ends become "\\n". Refuses UTF-16, compressed files, PDF,
-    Parquet, a file over 1 GiB, and one too short to hold out a row of `length` tokens.
+    A byte order mark is dropped, and line ends become "\\n". Refuses a file that is not UTF-8, one over
+    1 GiB, and one too short to hold out a row of `length` tokens.
     """
     if length < 1:
         raise ValueError(f"A row's length must be at least 1, not {length}.")
-    data = "".join(topics.values()).encode() if path is None else _read(path)
+    data = bytearray("".join(topics.values()).encode()) if path is None else _read(path)
     needed = HELD_OUT_SHARE * (length + 1)
     if len(data) < needed:
         size = f"has only {len(data)} bytes" if data else "is empty"
@@ -62,21 +52,25 @@ def read_text(path: str | os.PathLike[str] | None = None, *, length: int) -> Tex
             f"{path or 'The built-in text'} {size}, and is too short for rows of {length} tokens: "
             f"give at least {needed} bytes, or shorter rows."
         )
-    tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    tokens = torch.frombuffer(data, dtype=torch.uint8)
     cut = len(tokens) - len(tokens) // HELD_OUT_SHARE
-    return Text(tokens[:cut].clone(), tokens[cut:].clone(), length)
+    return Text(tokens[:cut], tokens[cut:], length)
 
 
-def _read(path: str | os.PathLike[str]) -> bytes:
-    if os.path.getsize(path) > MAX_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_BYTES:,} bytes: train on a part of it.")
-    # Bytes that are not UTF-8 pass through unchanged: the model learns bytes.
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        data = file.read(MAX_BYTES).encode(errors="surrogateescape")
-    for starts, problem in _NOT_PLAIN_TEXT.items():
-        if data.startswith(starts):
-            raise ValueError(f"{path} is {problem}.")
-    return data
+def _read(path: str | os.PathLike[str]) -> bytearray:
+    data, size = bytearray(), os.path.getsize(path)  # A pipe has no size.
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            while max(size, len(data)) <= MAX_BYTES:
+                if not (piece := file.read(_CHARACTERS_AT_ONCE)):
+                    return data
+                data += piece.encode()
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not UTF-8 text ({error.reason}, 0x{error.object[error.start]:02x}): "
+            "save it as plain text in UTF-8, or unpack it if it is compressed."
+        ) from None
+    raise ValueError(f"{path} is over the limit of {MAX_BYTES:,} bytes: train on a part of it.")
 
 
 def _batch(rows: Tensor) -> dict[str, Tensor]:

@@ -1,5 +1,5 @@
 import gzip
-import shutil
+import tracemalloc
 
 import pytest
 import torch
@@ -44,35 +44,36 @@ def test_a_file_saved_on_windows_reads_like_the_clean_one(tmp_path, saved):
     assert whole(read(tmp_path, saved)) == LINES.encode()
 
 
-def test_other_bytes_pass_through(tmp_path):
-    assert whole(read(tmp_path, LINES.encode("cp1252"))) == LINES.encode("cp1252")
+def test_a_file_is_held_once_and_its_pieces_join(tmp_path):
+    data = "words é\r\n".encode() * 2_000_000 + "😀".encode()
+    (tmp_path / "data.txt").write_bytes(data)
+    tracemalloc.start()
+    text = read_text(tmp_path / "data.txt", length=4)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.7 * len(data)
+    assert torch.cat([text.training, text.held_out]).numpy().tobytes() == data.replace(b"\r", b"")
 
 
 def test_the_shortest_file_serves(tmp_path):
     assert read(tmp_path, b"x" * 50).held_out_batch(8)["input"].shape == (1, 4)
 
 
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [(b"", "is empty"), (b"x" * 49, "49 bytes.*at least 50"), (LINES.encode("utf-16"), "UTF-16")],
-    ids=["empty", "short", "utf-16"],
-)
-def test_bad_files_are_named(tmp_path, data, cause):
+BAD = {
+    "empty": (b"", "is empty"),
+    "short": (b"x" * 49, "49 bytes.*at least 50"),
+    "utf-16": (LINES.encode("utf-16"), "not UTF-8"),
+    "cp1252": (LINES.encode("cp1252"), "not UTF-8 .*0xe8"),
+    "gzip": (gzip.compress(LINES.encode()), "not UTF-8 .* unpack it"),
+    "late": (b"x" * 2**21 + b"\xff", "not UTF-8"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_files_are_named(tmp_path, name):
+    data, cause = BAD[name]
     with pytest.raises(ValueError, match=f"data.txt .*{cause}"):
         read(tmp_path, data)
-
-
-@pytest.mark.parametrize("kind", ["zip", "gztar", "bztar", "xztar"])
-def test_an_archive_is_not_learnt_as_text(tmp_path, kind):
-    (tmp_path / "corpus").mkdir()
-    (tmp_path / "corpus/book.txt").write_text(LINES, "utf-8")
-    with pytest.raises(ValueError, match=r"packed\..* is .*: unpack it"):
-        read_text(shutil.make_archive(tmp_path / "packed", kind, tmp_path / "corpus"), length=1)
-
-
-def test_a_compressed_file_is_known_by_its_content(tmp_path):
-    with pytest.raises(ValueError, match=r"data\.txt is compressed with gzip"):
-        read(tmp_path, gzip.compress(LINES.encode()))
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
