@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from purescale.files import written_whole
 from purescale.schedules.timeline import Timeline
 
 
@@ -34,15 +35,17 @@ def draw(timelines: Timeline | Mapping[str, Timeline], path: str | os.PathLike[s
     if suffix == ".json":
         from purescale.schedules import trace
 
-        Path(path).write_bytes(trace.render(named))
+        data = trace.render(named)
     elif suffix in (".svg", ".png"):
         if not find_spec("matplotlib"):
             raise ModuleNotFoundError("SVG and PNG pictures need matplotlib: pip install 'purescale[plot]'")
         from purescale.schedules import figure
 
-        Path(path).write_bytes(figure.render(named, suffix[1:]))
+        data = figure.render(named, suffix[1:])
     else:
         raise ValueError(f"{path}: a picture's file ends in .svg or .png, or in .json for a Chrome trace")
+    with written_whole(path) as file:
+        file.write(data)
 
 
 def inline_svg(timeline: Timeline) -> str | None:

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from purescale.files import written_whole
 from purescale.schedules.data import Action, Schedule, check_size
 from purescale.schedules.validation import checked
 
 SUFFIXES = (".json", ".csv")
+MAX_BYTES = 2**28  # `save` writes less than this for the largest schedule.
 _FORMAT, _VERSION = "purescale-schedule", 1
 
 _ACTION = re.compile(r"([0-9]{1,9})([FBIWU])([0-9]{1,9})")
@@ -24,6 +26,8 @@ _OVERLAPPED = re.compile(r"\(([^()]*)\)OVERLAP_F_B")
 def save(schedule: Schedule, path: str | os.PathLike[str]) -> None:
     """Write a schedule to a `.json` file, or to a `.csv` file that torch's pipelining can load.
 
+    A CSV numbers the microbatches in the order of the last stage's forwards, as torch needs.
+
     Raises:
         ValueError: The schedule is not valid, the suffix is neither, or the schedule is asynchronous and
             the file a CSV, which has no way to say so. Nothing is written then.
@@ -33,7 +37,7 @@ def save(schedule: Schedule, path: str | os.PathLike[str]) -> None:
     schedule = checked(schedule)
     if is_csv and schedule.updates:
         raise ValueError("torch's CSV has no updates, so it cannot hold an asynchronous schedule: use .json")
-    document = to_document(schedule)
+    document = to_document(_in_order_of_losses(schedule) if is_csv else schedule)
     rows = document.pop("actions")
     if is_csv:
         text = "\n".join(map(",".join, rows))
@@ -41,7 +45,8 @@ def save(schedule: Schedule, path: str | os.PathLike[str]) -> None:
         fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in document.items())
         lines = ",\n".join(f"    {json.dumps(row)}" for row in rows)  # a line for each device
         text = f'{{\n{fields}  "actions": [\n{lines}\n  ]\n}}'
-    path.write_text(text + "\n", encoding="utf-8")
+    with written_whole(path) as file:
+        file.write(f"{text}\n".encode())
 
 
 def load(path: str | os.PathLike[str]) -> Schedule:
@@ -57,7 +62,7 @@ def load(path: str | os.PathLike[str]) -> Schedule:
     path = Path(path)
     read = _read_csv if _is_csv(path) else _read_json
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = _read_text(path)
         check_size(sum(map(text.count, "FBIW")) - text.count("_F") - text.count("_B"))
         return checked(read(text))
     except UnicodeDecodeError as error:
@@ -80,6 +85,28 @@ def to_document(schedule: Schedule) -> dict[str, Any]:
 def short_name(action: Action) -> str:
     """torch's notation: stage, kind, microbatch."""
     return f"{action.stage}{action.kind}{action.microbatch}"
+
+
+def _in_order_of_losses(schedule: Schedule) -> Schedule:
+    """torch lists the losses as they are computed, and then looks them up by microbatch."""
+    last = schedule.stages - 1
+    order = [
+        n for kind, stage, n in schedule.actions[schedule.placement[last]] if (kind, stage) == ("F", last)
+    ]
+    numbers = {old: new for new, old in enumerate(order)}
+    rows = (tuple(Action(kind, stage, numbers[n]) for kind, stage, n in row) for row in schedule.actions)
+    return schedule._replace(actions=tuple(rows))
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size <= MAX_BYTES:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)  # A pipe has no size.
+        if len(data) <= MAX_BYTES:
+            return data.decode("utf-8-sig")
+    raise ValueError(
+        f"the file is past the limit of {MAX_BYTES >> 20} MiB for a schedule: is it the right one?"
+    )
 
 
 def _is_csv(path: Path) -> bool:
@@ -152,7 +179,7 @@ def _csv_actions(text: str) -> Iterator[tuple[int, int, Action]]:
     """Each action with its row and cell, counted from 1 as in a spreadsheet."""
     separator = re.search(r"[,;\t]", _OVERLAPPED.sub("", text))
     reader = csv.reader(
-        io.StringIO(text), delimiter=separator[0] if separator else ",", skipinitialspace=True
+        io.StringIO(text, newline=None), delimiter=separator[0] if separator else ",", skipinitialspace=True
     )
     try:
         for row, cells in enumerate(reader, 1):

@@ -1,11 +1,13 @@
 import json
+import os
 import re
+from itertools import chain
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 
-from purescale.schedules import data, load, save, schedule_microbatches
+from purescale.schedules import data, draw, files, load, save, schedule_microbatches, simulate
 from purescale.testing import synchronous_schedules
 from tests.schedules.helpers import written
 
@@ -27,9 +29,17 @@ def changed(**fields):
 
 @given(synchronous_schedules())
 def test_any_schedule_comes_back(tmp_path, schedule):
-    for name in ("schedule.json", "SCHEDULE.CSV"):
-        save(schedule, tmp_path / name)
-        assert load(str(tmp_path / name)) == schedule
+    save(schedule, tmp_path / "schedule.json")
+    assert load(str(tmp_path / "schedule.json")) == schedule
+
+    save(schedule, tmp_path / "SCHEDULE.CSV")
+    loaded = load(tmp_path / "SCHEDULE.CSV")
+    pairs = list(zip(chain(*schedule.actions), chain(*loaded.actions), strict=True))
+    assert loaded.placement == schedule.placement
+    assert all(old[:2] == new[:2] for old, new in pairs)
+    assert len({(old.microbatch, new.microbatch) for old, new in pairs}) == schedule.microbatches
+    losses = [new.microbatch for _, new in pairs if new[:2] == ("F", schedule.stages - 1)]
+    assert losses == list(range(schedule.microbatches))
 
 
 @pytest.mark.parametrize(
@@ -126,3 +136,32 @@ def test_a_file_past_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypa
     monkeypatch.setattr(data, "MAX_ACTIONS", 8)
     with pytest.raises(ValueError, match="9 actions, past the limit of 8"):
         read(tmp_path / "a.csv", "a title that parsing would stop at\n" + CSV)
+
+
+@pytest.mark.parametrize("name", ["huge.json", "huge.csv"])
+def test_a_huge_file_is_refused_unread(tmp_path, monkeypatch, name):
+    with open(tmp_path / name, "wb") as file:
+        file.truncate(files.MAX_BYTES + 1)
+    monkeypatch.delattr(Path, "open")
+    with pytest.raises(ValueError, match=f"{name}: .* limit of 256 MiB"):
+        load(tmp_path / name)
+
+
+def test_an_endless_file_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "endless.csv").symlink_to("/dev/zero")
+    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
+    with pytest.raises(ValueError, match="limit of 1 MiB"):
+        load(tmp_path / "endless.csv")
+
+
+@pytest.mark.parametrize("name", ["schedule.json", "schedule.csv", "trace.json", "picture.svg"])
+def test_a_write_that_fails_leaves_the_file_as_it_was(tmp_path, monkeypatch, name):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / name).write_text("before")
+    monkeypatch.setattr(os, "fsync", full)
+    write, what = (save, SCHEDULE) if "schedule" in name else (draw, simulate(SCHEDULE))
+    with pytest.raises(OSError, match=name):
+        write(what, tmp_path / name)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "before"}

@@ -12,7 +12,7 @@ from torch.distributed import pipelining
 import purescale as ps
 from benchmarks.schedules import TORCH_CLASSES, torch_schedule
 from purescale.schedules import KINDS, Costs, load, save, schedule_microbatches, simulate
-from tests.schedules.helpers import costs_for
+from tests.schedules.helpers import costs_for, written
 
 
 @pytest.mark.parametrize("kind", TORCH_CLASSES)
@@ -69,5 +69,7 @@ def test_torch_trains_on_our_files(tmp_path):
     for (kind, stages), path in zip(requests, paths, strict=True):
         sizes = {"devices": 2, "microbatches": 5, "stages_per_device": stages}
         save(schedule_microbatches(kind, **sizes, costs=Costs(5, 6, 4, 3)), path)
+    paths.append(tmp_path / "out-of-order.csv")
+    save(written([0, 1], "0F0 0F1 0F2 0B2 0B0 0B1", "1F1 1F2 1F0 1B2 1I0 1W0 1B1"), paths[-1])
     for errors in ps.launch(train_in_torch, paths, ranks=2, timeout=60):
         assert errors == pytest.approx([0] * len(paths), abs=1e-12)
