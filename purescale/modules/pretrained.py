@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from purescale.modules import huggingface
 from purescale.modules.weight_files import Stored, list_tensors
+from purescale.trees.dtypes import cast_in_range
 from purescale.trees.outline import Outline
 
 Init = Callable[[str, Tensor, torch.Generator], Tensor]
@@ -36,7 +37,8 @@ def from_safetensors(
 
     Raises:
         ValueError: Now, if the files cannot be read. From `shard`, naming the parameter, if a tensor is
-            missing, extra or misshapen, or would be passed over because its parameter is not on meta.
+            missing, extra, misshapen, quantised or out of the parameter's range, or would be passed over
+            because its parameter is not on meta.
     """
     try:
         ignored = re.compile("(?!)" if ignore is None else ignore)
@@ -50,21 +52,23 @@ def from_safetensors(
         name = key if rename is None else rename(key)
         if not ignored.fullmatch(key) and tensors.setdefault(name, stored) is not stored:
             raise ValueError(f"rename gives both {tensors[name].key!r} and {key!r} the name {name!r}")
-    return WeightFiles(str(path), tensors, fallback)
+    return WeightFiles(str(path), tensors, list(filter(ignored.fullmatch, listed)), fallback)
 
 
 class WeightFiles:
     """A model's weight files as an `init`, as `from_safetensors` returns them."""
 
-    def __init__(self, source: str, tensors: dict[str, Stored], fallback: Init | None) -> None:
-        self._source, self._tensors, self._fallback = source, tensors, fallback
+    def __init__(
+        self, source: str, tensors: dict[str, Stored], ignored: list[str], fallback: Init | None
+    ) -> None:
+        self._source, self._tensors, self._ignored, self._fallback = source, tensors, ignored, fallback
         self._by_path = tensors
         self._buffers: set[Stored] = set()
 
     def __call__(self, path: str, meta: Tensor, generator: torch.Generator) -> Tensor:
         if path not in self._by_path and self._fallback:
             return self._fallback(path, meta, generator)
-        return self._require(path, self._by_path.get(path), meta).read().to(meta.dtype)
+        return self._read(path, self._by_path.get(path), meta)
 
     def read_buffers(self, module: nn.Module) -> dict[str, Tensor]:
         """The module's persistent buffers, for `functional(module, buffers=...)`."""
@@ -78,7 +82,7 @@ class WeightFiles:
             if name in persistent and name not in found and name.endswith("num_batches_tracked"):
                 values[name] = torch.zeros_like(buffer, device="cpu")
             elif name in persistent:
-                values[name] = self._require(name, found.get(name), buffer).read().to(buffer.dtype, copy=True)
+                values[name] = self._read(name, found.get(name), buffer, copy=True)
         return values
 
     def check(self, outline: Outline, unfilled: Collection[str] | None = None) -> None:
@@ -108,6 +112,8 @@ class WeightFiles:
         used = self._buffers.union(found.values())
         is_obsolete = huggingface.obsolete_names(outline.structure)
         if extra := [s.key for s in self._tensors.values() if s not in used and not is_obsolete(s.key)]:
+            for stored in found.values():
+                self._require_unscaled(stored, extra)
             raise ValueError(
                 f"{self._source} holds {extra[0]!r}, which is no parameter of the model ({len(extra)} in "
                 "all). If it is a buffer, load it with ps.functional(module, buffers=init.read_buffers("
@@ -136,6 +142,26 @@ class WeightFiles:
             "Pass rename= if it has another name there, or fallback= to initialise a new parameter"
         )
 
+    def _read(self, name: str, stored: Stored | None, like: Tensor, *, copy: bool = False) -> Tensor:
+        value = self._require(name, stored, like).read()
+        return cast_in_range(value, like.dtype, f"{name!r} in {self._source}", copy=copy)
+
+    def _require_unscaled(self, stored: Stored, unused: Iterable[str]) -> None:
+        """Each library has its own names and blocks for a quantised weight's scales, so none are applied."""
+        module = stored.key.rpartition(".")[0]
+        for key in unused if stored.is_narrow else ():
+            parent, _, name = key.rpartition(".")
+            is_beside = stored.is_floating and parent == module and name != "bias"
+            if (
+                is_beside
+                or (key.startswith(f"{stored.key}."))
+                or ("scale" in key and f".{module}." in f".{key}")
+            ):
+                raise ValueError(
+                    f"{stored.key!r} in {self._source} is quantised ({stored.dtype}), and would be wrong "
+                    f"without {key!r}. Load the model's unquantised files, or dequantise these and save them"
+                )
+
     def _require(self, name: str, stored: Stored | None, like: Tensor) -> Stored:
         if stored is None:
             raise self._missing(name)
@@ -147,6 +173,7 @@ class WeightFiles:
         if stored.is_floating != like.is_floating_point():
             kind = "floating" if stored.is_floating else "not floating; quantised files are not supported"
             raise ValueError(f"{name!r} is {like.dtype}, but in {self._source} it is {kind}")
+        self._require_unscaled(stored, self._ignored)
         return stored
 
 

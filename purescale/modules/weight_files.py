@@ -17,7 +17,17 @@ class Stored(NamedTuple):
     file: Path
     key: str
     shape: tuple[int, ...]
-    is_floating: bool
+    dtype: str
+    """As safetensors names it, such as BF16 or F8_E4M3."""
+
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype.startswith(("F", "BF"))
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is of a type that quantised weights have."""
+        return self.dtype.startswith(("F8", "F6", "F4", "I8", "U8"))
 
     def read(self) -> Tensor:
         with _open(self.file) as tensors:
@@ -86,8 +96,7 @@ def _list_file(path: Path) -> dict[str, Stored]:
     with _open(path) as tensors:
         slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
         return {
-            key: Stored(path, key, tuple(part.get_shape()), part.get_dtype().startswith(("F", "BF")))
-            for key, part in slices.items()
+            key: Stored(path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()
         }
 
 

@@ -174,7 +174,7 @@ def _scatter(
             for bucket, leaf in zip(layout.held, leaves, strict=True):
                 pieces = [piece for piece in layout.pieces(bucket) if piece.path in meta]
                 fill(leaf, pieces, partial(_initialise, init, seed, layout.outline))
-        except _Unfilled as error:
+        except (_Unfilled, ValueError) as error:
             problem = str(error)
         if problems := [text for text in all_gather_json(backend.group, problem) if text]:
             raise ValueError(problems[0])

@@ -145,3 +145,37 @@ def test_meta_parameters_keeps_buffers_ties_and_other_threads():
     assert model.head.weight is model.body[0].weight and model.a is model.b and not model.a.requires_grad
     assert model.table.tolist() == [0, 1, 2]
     assert not elsewhere[0].weight.is_meta and not nn.Linear(1, 1).weight.is_meta
+
+
+@pytest.mark.parametrize(
+    "scale", ["body.1.weight_scale_inv", "body.1.scale_weight", "body.1.weight.amax", "scales.body.1.weight"]
+)
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_float8_is_refused_without_its_scales(scale, is_ignored, state, tmp_path):
+    state |= {"body.1.weight": state["body.1.weight"].to(torch.float8_e4m3fn), scale: torch.tensor(0.1)}
+    with pytest.raises(ValueError, match=rf"'body\.1\.weight' .* quantised \(F8_E4M3\).*'{scale}'"):
+        load(saved(state, tmp_path), ignore=scale if is_ignored else None)
+
+
+def test_float8_with_no_scales_is_cast(state, tmp_path):
+    narrow = state["body.1.weight"].to(torch.float8_e5m2)
+    files = saved(state | {"body.1.weight": narrow, "logit_scale": torch.ones(())}, tmp_path)
+    assert_close(load(files, ignore="logit_scale"), state | {"body.1.weight": narrow.float()})
+
+
+@pytest.mark.parametrize("name", ["body.1.weight", "body.2.running_var"])
+def test_a_value_out_of_range_is_refused(name, state, tmp_path):
+    with pytest.raises(ValueError, match=f"'{name}' in .* holds 1e.39, which torch.float32 cannot"):
+        load(saved(state | {name: torch.full_like(state[name], 1e39, dtype=torch.float64)}, tmp_path))
+
+
+def test_a_value_out_of_range_is_refused_on_the_ranks_that_do_not_read_it(tmp_path):
+    init = ps.from_safetensors(saved({"a": torch.full((1,), 1e5), "b": torch.ones(99)}, tmp_path))
+    with torch.device("meta"):
+        params = {"a": torch.empty(1).half(), "b": torch.empty(99).half()}
+
+    def run(backend):
+        with pytest.raises(ValueError, match=r"'a' in .* holds 100000"):
+            ps.shard(params, backend, init=init)
+
+    ps.launch(run, ranks=3, engine="simulated")
