@@ -17,14 +17,14 @@ from purescale.trees.selectors import Selector, select_parts
 
 def read_fairscale_shards(
     files: Iterable[str | os.PathLike[str]], *, rank: int | None = None
-) -> dict[str, Tensor]:
+) -> dict[str, Any]:
     """The whole state dict from FSDP's shard files, on the CPU, with tied weights as one tensor.
 
     Args:
         files: One for each rank, in any order, each with its rank in its path, as AllenNLP's `..._w3.th` has.
             Each holds `{"weights": local_state_dict(), "metadata": local_metadata_dict()}`.
-        rank: Whose buffers and unsharded experts to take. By default rank 0's, and experts that differ by
-            rank are refused.
+        rank: Whose buffers, extra state and unsharded experts to take. By default rank 0's, and experts that
+            differ by rank are refused.
 
     Raises:
         ValueError: For a missing shard, or a file that is damaged, is no shard or needs more than
@@ -121,9 +121,9 @@ def _in_rank_order(paths: list[Path]) -> list[Path]:
     return paths
 
 
-def _join_shards(shards: Sequence[Mapping[str, Any]], rank: int | None) -> dict[str, Tensor]:
+def _join_shards(shards: Sequence[Mapping[str, Any]], rank: int | None) -> dict[str, Any]:
     own = shards[rank or 0]
-    state: dict[str, Tensor] = {}
+    state: dict[str, Any] = {}
     backing = set()
     for index, unit in enumerate(own["metadata"]["param_metadata"]):
         path = unit["fsdp_path"]
@@ -141,9 +141,14 @@ def _join_shards(shards: Sequence[Mapping[str, Any]], rank: int | None) -> dict[
         state |= {join(path, alias): state[join(path, first)] for first, alias in unit["shared_param_info"]}
     # Without flatten_parameters, a tie shows only as two names for one piece of memory.
     by_memory = {own["weights"][key].data_ptr(): key for key in backing if key in state}
+    by_memory.pop(0, None)  # An empty tensor has none.
     for key, value in own["weights"].items():
         if key not in backing:
-            state[key] = state[by_memory[value.data_ptr()]] if value.data_ptr() in by_memory else value
+            # What a module's get_extra_state gives may be anything.
+            tied = (
+                by_memory.get(value.data_ptr()) if isinstance(value, Tensor) and not value.is_sparse else None
+            )
+            state[key] = value if tied is None else state[tied]
     return state
 
 

@@ -33,6 +33,21 @@ def step(parameters, optimizer):
     optimizer.step()
 
 
+class Versioned(nn.Linear):
+    def __init__(self, extra):
+        super().__init__(3, 3)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+
+def versioned():
+    torch.manual_seed(0)
+    extras = [{"version": 3, "sizes": [torch.ones(2)]}, None, torch.arange(2), "three", torch.empty(0)]
+    return nn.Sequential(*map(Versioned, extras))
+
+
 def write_files(backend, folder, module):
     import torch.distributed as dist
     from fairscale.nn import FullyShardedDataParallel
@@ -65,6 +80,11 @@ def write_files(backend, folder, module):
     expert = wrap(expert, process_group=alone, no_broadcast_optim_state=True)
     save_shard(wrap(nn.Sequential(nn.Linear(2, 2), expert)), "experts")
 
+    for flat in False, True:
+        layers = versioned()
+        layers[1], layers[2] = (wrap(layer, flatten_parameters=flat) for layer in layers[1:3])
+        save_shard(wrap(layers, flatten_parameters=flat), f"versioned_{flat}")
+
     optimizer = OSS(module.parameters(), optim=torch.optim.Adam, lr=0.1)
     step(module.parameters(), optimizer)
     optimizer.consolidate_state_dict()
@@ -94,6 +114,13 @@ def test_shards_give_the_whole_state_dict_with_its_ties(folder, name):
     torch.testing.assert_close(state, dict(reference(1)[0].state_dict()))
     assert state["4.weight"] is state["2.weight"]
     assert state["1.3.weight"] is state["1.0.weight"]
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_extra_state_comes_with_the_weights(folder, flat):
+    state, expected = read_fairscale_shards(folder.glob(f"versioned_{flat}_*")), versioned().state_dict()
+    assert state.pop("3._extra_state") == expected.pop("3._extra_state")
+    torch.testing.assert_close(state, dict(expected))
 
 
 @pytest.mark.parametrize(("file", "units"), [("oss.pt", None), ("fsdp.pt", UNITS)])
