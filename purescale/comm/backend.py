@@ -218,7 +218,7 @@ class Backend:
             self.group.all_reduce(torch.zeros(1, device="cpu"), label="barrier").wait()
 
     def all_gather_object(self, obj: T) -> list[T]:
-        """Every rank's `obj`, in rank order. It is pickled and sent between hosts.
+        """Every rank's `obj`, in rank order. It is pickled, so each rank trusts the others to run code on it.
 
         Only GPU tensors in it cost a GPU sync. They land on this rank's device.
         """

@@ -118,7 +118,7 @@ def test_a_stage_sends_only_the_activations_that_are_needed_later():
     x, sent = text(2, 5, padded=False), []
     for stage in stages[:-1]:
         x = stage.fn(params, x)
-        sent.append(sum(value.shape == (2, 5, 8) for value in Tape(*x).values.values()))
+        sent.append(sum(value.shape == (2, 5, 8) for value in Tape.unpacked(*x).values.values()))
     assert sent == [1, 2]  # The encoder's output joins the decoder's activations.
     assert ["shared.weight" in stage.names for stage in stages] == [True, True, True]
 
