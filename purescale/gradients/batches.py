@@ -35,8 +35,8 @@ class _Vote(NamedTuple):
     has_watched_lists: int
     lengths: int
     minus_lengths: int
-    alike: int
-    minus_alike: int
+    items: int
+    minus_items: int
 
 
 class Complaints:
@@ -98,7 +98,6 @@ class CutBatch:
         self._holders: list[Holder] = []
         self._parts: list[_Part] = []
         self._failure: Exception | None = None
-        self._doubt: str | None = None
         try:
             self._holders = [Holder(item) for item in (batch if self._is_given else [batch])]
             if copies:
@@ -113,12 +112,11 @@ class CutBatch:
         """Wait for the other ranks' hosts. If any rank's batch cannot be used, all raise."""
         self._handle.wait()
         most = _Vote._make(self._votes.tolist())
-        # Lists of fields would be equally long on all ranks.
-        are_lists_rows = most.alike > -most.minus_alike
-        is_cut = not self._is_given and self.count > 1
-        if are_lists_rows and self._holders and self._holders[0].alike_lists:
-            self._doubt = self._holders[0].list_doubt()
-            self._failure = self._failure or (_uncuttable(self._doubt) if is_cut else None)
+        are_items_rows = most.items > -most.minus_items
+        if are_items_rows and not self._is_given and self._failure is None:
+            self._holders[0].doubt_items()
+            if self.count > 1 and (doubt := self._holders[0].doubt):
+                self._failure = _uncuttable(doubt)
         if not self._is_scheduled:
             # Where any cutting was asked for, aux has the same form however few the rows.
             self.count = max(most.parts, min(most.asked, 2))
@@ -127,11 +125,11 @@ class CutBatch:
                 f"the loss must run {self.count} times on every rank, but this batch has {self._limit()} "
                 "parts, from which none with no rows can be made. Add those to ps.Microbatches([...])"
             )
-        if most.has_failed or are_lists_rows or (self._runs_empty and -most.minus_limit < self.count):
+        if most.has_failed or are_items_rows or (self._runs_empty and -most.minus_limit < self.count):
             raising_together(self._backend, self._require_usable)
         if not most.parts and not self._is_given and not self._holders[0].has_arrays:
             self._parts = [_Part(self._holders[0], 0, 1)]  # Then its empty lists are not lists of rows.
-        self._is_uncounted = bool(most.is_uncounted or are_lists_rows)
+        self._is_uncounted = bool(most.is_uncounted or are_items_rows)
         self._are_equal = most.lengths == -most.minus_lengths
         self.complaints.are_possible |= bool(
             most.has_watched_lists or (self._is_uncounted and not self._are_equal)
@@ -145,7 +143,7 @@ class CutBatch:
         holder, start, stop = self._parts[index]
         if self._is_uncounted and self._are_equal:
             return 1
-        if doubt := holder.doubt or self._doubt:
+        if doubt := holder.doubt:
             self.complaints.add(
                 f"the loss is weighted by its rows, which cannot be told, as {doubt}. Return ps.Mean(total, "
                 "count); a batch of any form can then be given in parts, as ps.Microbatches([first, second])"
@@ -188,7 +186,7 @@ class CutBatch:
         holders = [holder for holder in self._holders if not holder.is_empty]
         lengths = [zlib.crc32(repr(holder.lengths).encode()) for holder in holders]
         is_cut = not self._is_given and len(self._parts) > 1
-        alike = 0 if self._is_given else sum(len(x) for holder in holders for x in holder.alike_lists)
+        items = 0 if self._is_given else sum(holder.items for holder in holders)
         return _Vote(
             has_failed=self._failure is not None,
             parts=len(self._parts),
@@ -198,8 +196,8 @@ class CutBatch:
             has_watched_lists=is_cut and bool(holders[0].lists_like_rows),
             lengths=_NEVER if is_cut else max(lengths, default=-1),
             minus_lengths=-min(lengths, default=_NEVER),
-            alike=alike,
-            minus_alike=-(alike or _NEVER),
+            items=items,
+            minus_items=-(items or _NEVER),
         )
 
     def _limit(self) -> int:

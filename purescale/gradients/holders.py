@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any, SupportsIndex
 
@@ -18,8 +19,8 @@ from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
 
 CUT_IT_YOURSELF = "Cut it yourself, and pass ps.Microbatches([first, second]) as the batch"
-_TOOLS = (nn.Module, FunctionType, MethodType, partial, Opaque)  # Their tensors are not rows.
-_MOST_FIELDS = 4
+_CLOSED = (nn.Module, FunctionType, MethodType, partial, PurePath, Opaque)  # They hold no rows.
+_MOST_FIELDS, _MOST_FLOAT_FIELDS = 4, 3  # As in tokens, mask, types and labels; and in a triplet.
 
 
 class Holder:
@@ -72,24 +73,27 @@ class Holder:
         (first, rows), *others = self._counts
         for other, count in others:
             if count != rows:
-                return f"{self._name(first)} has {rows} rows and its {self._path(other)!r} has {count}"
-        return self.list_doubt() if any(map(_looks_like_rows, self.alike_lists)) else None
+                return (
+                    f"{self._name(first)} has {rows} rows and its {self._path(other)!r} has {count} "
+                    "(close over a tensor that all rows share)"
+                )
+        suspects = (x for x in self._alike_lists if self.has_only_lists or len(x) == rows)
+        return next(map(self._list_doubt, filter(_looks_like_rows, suspects)), None)
 
     @cached_property
-    def alike_lists(self) -> list[Sequence[Any]]:
-        """The lists of like items that hold all of the arrays between them. Each item might be a row."""
-        lists = [x for x in self._lists if self._survey.is_rebuilt(x)]
-        lists = [x for x in lists if x is not self._batch or not isinstance(x, tuple)]
-        lists = [x for x in lists if len({_form(item) for item in x}) == 1]
-        inside = set(map(id, _arrays_in(lists))) if lists else set()
-        return lists if all(id(array) in inside for array, _ in self._counts) else []
+    def has_only_lists(self) -> bool:
+        """Whether all arrays lie in lists of like items, each of which might then be a row."""
+        inside = set(map(id, _arrays_in(self._alike_lists))) if self._alike_lists else set()
+        return bool(inside) and all(id(array) in inside for array, _ in self._counts)
 
-    def list_doubt(self) -> str:
-        items = self.alike_lists[0]
-        return (
-            f"{self._name(items)} is a list of {len(items)} like items, which may be rows or fields "
-            "(fields are clear in a dict)"
-        )
+    @property
+    def items(self) -> int:
+        """The number of those items. Were they fields, all ranks would have as many."""
+        return sum(map(len, self._alike_lists)) if self.has_only_lists else 0
+
+    def doubt_items(self) -> None:
+        if self.has_only_lists:
+            self.doubt = self._list_doubt(self._alike_lists[0])
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """With their paths, and in the order of those."""
@@ -131,6 +135,17 @@ class Holder:
             return self._survey
         return Survey(self._batch, lambda x: id(x) in lists or is_array(x), opens=_may_hold_rows)
 
+    @cached_property
+    def _alike_lists(self) -> list[Sequence[Any]]:
+        lists = [x for x in self._lists if x is not self._batch or not isinstance(x, tuple)]
+        return [x for x in lists if self._survey.is_rebuilt(x) and len(set(map(_form, x))) == 1]
+
+    def _list_doubt(self, items: Sequence[Any]) -> str:
+        return (
+            f"{self._name(items)} is a list of {len(items)} like items, which may be rows or fields "
+            "(put fields in a dict)"
+        )
+
     def _opens(self, value: Any) -> bool:
         if not _may_hold_rows(value):
             return False
@@ -159,7 +174,7 @@ def batch_tensors(batch: PyTree) -> list[Tensor]:
 
 
 def _may_hold_rows(value: Any) -> bool:
-    return not isinstance(value, _TOOLS)
+    return not isinstance(value, _CLOSED)
 
 
 def _arrays_in(value: Any) -> list[Any]:
@@ -171,12 +186,16 @@ def _form(item: Any) -> tuple[Any, ...]:
 
 
 def _looks_like_rows(items: Sequence[Any]) -> bool:
-    """A DataLoader gives its fields in a list. Many like items, or pictures, are hardly fields."""
-    first = as_tensor(_arrays_in(items[0])[0]) if _arrays_in(items[0]) else None
+    """A DataLoader gives its fields in a list. But they are few, and it stacks pictures and numbers."""
+    item = items[0]
+    parts = item.values() if isinstance(item, dict) else item if type(item) in (list, tuple) else ()
+    if any(isinstance(x, int | float) or (is_array(x) and count_rows(x) is None) for x in parts):
+        return True
+    first = as_tensor(next(iter(_arrays_in(item)), None))
     if not isinstance(first, Tensor):
-        return len(items) > _MOST_FIELDS
-    is_picture = first.dim() == 3 and first.size(0) == 3
-    return is_picture or len(items) > _MOST_FIELDS - first.is_floating_point()
+        return False
+    is_picture = first.dim() == 3 and not first.is_nested and first.size(0) == 3
+    return is_picture or len(items) > (_MOST_FLOAT_FIELDS if first.is_floating_point() else _MOST_FIELDS)
 
 
 def _moved(arrays: list[Any], device: torch.device) -> list[Any]:
