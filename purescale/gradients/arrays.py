@@ -17,8 +17,8 @@ def is_array(value: Any) -> bool:
     if isinstance(value, Tensor | PackedSequence | np.ndarray):
         return True
     cls = type(value)
-    is_sliced = hasattr(cls, "__getitem__") and hasattr(cls, "shape") and not isinstance(value, np.generic)
-    return is_sliced and any(hasattr(cls, mark) for mark in _TABLE_MARKS)
+    is_sliced = hasattr(cls, "__getitem__") and hasattr(cls, "shape")
+    return is_sliced and any(hasattr(cls, mark) for mark in _TABLE_MARKS) and len(value.shape) > 0
 
 
 def count_rows(array: Any) -> int | None:

@@ -128,7 +128,7 @@ def _follower(cls: type) -> Callable[[Any], Iterable[Any]] | None:
         return _in_function
     if issubclass(cls, nn.Module):
         return _in_module
-    if issubclass(cls, (list, tuple, dict, set)):
+    if issubclass(cls, (list, tuple, dict, set, frozenset, deque)):
         return lambda items: gc.get_referents(items) if 0 < len(items) <= _LONG else ()
     is_followed = _is_users(cls.__module__) or cls.__module__ in _PLAIN_HOLDERS
     return gc.get_referents if is_followed else None

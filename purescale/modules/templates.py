@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from types import (
+    BuiltinFunctionType,
     CellType,
     CodeType,
     FunctionType,
@@ -157,8 +158,10 @@ def _take_apart(value: Any) -> _Recipe | None:
         return None
     if cls is _Global:
         return _Recipe(tuple, list(value))
-    if isinstance(value, tuple | set | frozenset):
-        return _Recipe(getattr(cls, "_make", cls), list(value))
+    if cls is tuple or isinstance(value, set | frozenset):
+        return _Recipe(cls, list(value))
+    if isinstance(value, tuple):
+        return _Recipe(partial(_make_bare, cls), list(value))
     if cls is list:
         return _Recipe(list, list(value), list.extend)
     if cls is MappingProxyType:
@@ -229,7 +232,7 @@ def _take_object_apart(value: Any) -> _Recipe | None:
     elif not attributes and not slots:
         return None
     fill = partial(_fill_object, tuple(attributes), tuple(slots))
-    return _Recipe(partial(_make_empty, cls), [*attributes.values(), *slots.values(), *items], fill)
+    return _Recipe(partial(_make_bare, cls), [*attributes.values(), *slots.values(), *items], fill)
 
 
 @cache
@@ -238,9 +241,15 @@ def _slots_of(cls: type) -> tuple[str, ...]:
     return tuple(k for base in declaring for k, v in vars(base).items() if type(v) is MemberDescriptorType)
 
 
-def _make_empty(cls: Any) -> Any:
+@cache
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType))
+
+
+def _make_bare(cls: Any, *items: Any) -> Any:
+    """An instance, made without the class's Python code, which may want arguments."""
     try:
-        return cls.__new__(cls)
+        return _builtin_base(cls).__new__(cls, *items)
     except TypeError:
         raise TypeError(
             f"a {cls.__qualname__} refers to the model's weights, and cannot be copied to give it others. "

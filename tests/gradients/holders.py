@@ -19,6 +19,9 @@ class Slotted:
 
 
 class Plain:
+    def __new__(cls, x):
+        return super().__new__(cls)
+
     def __init__(self, x):
         self._x = x
 
