@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import PurePath
 from types import FunctionType, MethodType
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 import optree
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from purescale.gradients.arrays import as_tensor, count_rows, is_array, map_tensors, take_rows, tensors_of
 from purescale.gradients.microbatches import Microbatches
+from purescale.gradients.watched import Watched
 from purescale.modules.templates import Opaque, Survey
 from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
@@ -92,6 +93,7 @@ class Holder:
         return sum(map(len, self._alike_lists)) if self.has_only_lists else 0
 
     def doubt_items(self) -> None:
+        """Take note that another rank has another number of them."""
         if self.has_only_lists:
             self.doubt = self._list_doubt(self._alike_lists[0])
 
@@ -120,7 +122,7 @@ class Holder:
             part: Any = items[start:stop] if isinstance(items, list | tuple) else list(items)[start:stop]
             # A fast tokenizer's notes on each row are known to be that.
             if complain is not None and type(items[0]).__module__ != "tokenizers":
-                part = _Watched(part, partial(complain, self._misread(items)))
+                part = Watched(part, partial(complain, self._misread(items)))
             values[id(items)] = part
         return _filled(self._cutting, [values[id(hole)] for hole in self._cutting.holes])
 
@@ -220,39 +222,3 @@ def _once(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 def _filled(survey: Survey, values: list[Any]) -> PyTree:
     # Even the dicts and lists with no array in them are new, since a loss may pop from them.
     return optree.tree_map(lambda leaf: leaf, survey.template().fill(values))
-
-
-class _Watched(Opaque, Sequence[Any]):
-    """Passes for a list, and tells when it is read. A subclass of list could be read from C unseen."""
-
-    def __init__(self, items: Any, on_read: Callable[[], None]) -> None:
-        self._items, self._on_read = items, on_read
-
-    def _read(self) -> Any:
-        self._on_read()
-        return self._items
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._items)
-
-    def __len__(self) -> int:
-        return len(self._read())
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._read()[index]
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self._read() == other)
-
-    def __add__(self, other: Any) -> Any:
-        return self._read() + other
-
-    def __radd__(self, other: Any) -> Any:
-        return other + self._read()
-
-    def __repr__(self) -> str:
-        return repr(self._read())
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return type(self._items), (self._read(),)

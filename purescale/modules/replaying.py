@@ -91,6 +91,20 @@ def _is_users(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] not in _LIBRARIES
 
 
+def _is_searched(module_name: str | None) -> bool:
+    return _is_users(module_name) and _may_keep_generators((module_name or "").partition(".")[0])
+
+
+@cache
+def _may_keep_generators(package: str) -> bool:
+    """Searching an installed package's code takes milliseconds, so it must first have a global generator."""
+    if "-packages" not in (getattr(sys.modules.get(package), "__file__", None) or ""):
+        return True
+    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
+    values = [value for module in modules for value in getattr(module, "__dict__", {}).values()]
+    return any(issubclass(type(value), _GENERATORS) for value in values)
+
+
 def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     if isinstance(generator, torch.Generator):
         return partial(get_torch_state, generator), partial(set_torch_state, generator)
@@ -139,7 +153,7 @@ def _generator(_: Any) -> Iterable[Any]:
 
 
 def _in_class(cls: type) -> Iterable[Any]:
-    return (*cls.__bases__, *vars(cls).values()) if _is_users(cls.__module__) else ()
+    return (*cls.__bases__, *vars(cls).values()) if _is_searched(cls.__module__) else ()
 
 
 def _in_module(module: nn.Module) -> Iterable[Any]:
@@ -149,13 +163,13 @@ def _in_module(module: nn.Module) -> Iterable[Any]:
 
 def _in_function(function: FunctionType) -> Iterable[Any]:
     found = [function.__closure__, function.__defaults__, function.__kwdefaults__]
-    if _is_users(function.__globals__.get("__name__")):
+    if _is_searched(function.__globals__.get("__name__")):
         scopes, names = [function.__globals__], _names(function.__code__)
         for scope in scopes:  # It grows by the user's modules, as in `settings.generator`.
             for value in map(scope.__getitem__, names & scope.keys()):
                 if not isinstance(value, ModuleType):
                     found.append(value)
-                elif _is_users(value.__name__) and not any(vars(value) is known for known in scopes):
+                elif _is_searched(value.__name__) and not any(vars(value) is known for known in scopes):
                     scopes.append(vars(value))
     return found
 
