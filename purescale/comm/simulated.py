@@ -120,10 +120,11 @@ class _Collective(_Pending):
         call, shared = self.call, self.shared
         if not call.output.numel():
             return
-        if len(shared) > 1 and call.op:
-            shared[:] = [reduce(COMBINE[call.op], shared)]
-        elif len(shared) > 1:  # As bytes, which autocast leaves alone.
-            shared[:] = [torch.cat(list(map(as_bytes, shared))).view(call.output.dtype)]
+        if len(shared) > 1:
+            # They are joined as bytes, which autocast leaves alone.
+            result = reduce(COMBINE[call.op], shared) if call.op else torch.cat(list(map(as_bytes, shared)))
+            self._synchronize()
+            shared[:] = [result.view(call.output.dtype)]
         start = self.group.rank * len(call.output) if call.kind == "reduce_scatter" else 0
         call.output.copy_(shared[0][start : start + len(call.output)])
 
