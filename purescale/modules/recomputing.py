@@ -82,7 +82,9 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module | Non
         if first_arguments:
             args, kwargs = first_arguments.pop()
             with buffers.recording(owners, draws, watch_calls=module is None):
-                return fn(*args, **kwargs)
+                result = fn(*args, **kwargs)
+            draws.require_none_new()
+            return result
         args, kwargs = template.fill(values[: len(values) - 1])
         with buffers.rewound(), draws.again():
             return fn(*args, **kwargs)

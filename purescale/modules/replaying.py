@@ -37,14 +37,26 @@ class Replay:
             (stream.get_state, stream.set_state, stream.get_state()) for stream in ambient_streams(device)
         ]
         self._generators: dict[int, object] = {}
+        self._roots: list[Any] = []
 
     def note(self, *roots: Any) -> None:
         """Keep the states of the generators that these refer to. A module does not lead to its children."""
+        self._roots += roots
         for generator in _generators_behind(roots):
-            if id(generator) not in self._generators and not isinstance(generator, random.SystemRandom):
+            if id(generator) not in self._generators:
                 self._generators[id(generator)] = generator
                 get_state, set_state = _accessors(generator)
                 self._states.append((get_state, set_state, get_state()))
+
+    def require_none_new(self) -> None:
+        """Call it after the first run. The state that a new generator started from is not known."""
+        roots, self._roots = self._roots, []
+        for generator in _generators_behind(roots):
+            if id(generator) not in self._generators:
+                raise ValueError(
+                    f"a recomputed function made a {type(generator).__name__} and kept it, so its draws "
+                    "cannot be repeated. Make the generator before the call, or keep it in a local variable"
+                )
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -132,7 +144,9 @@ def _generators_behind(roots: Iterable[Any]) -> Iterator[Any]:
 @lru_cache(1024)
 def _follower(cls: type) -> Callable[[Any], Iterable[Any]] | None:
     """What lists the objects that a value of this class leads to."""
-    if cls in ATOMS or issubclass(cls, (Tensor, np.ndarray, ModuleType, CodeType, Opaque)):
+    if cls in ATOMS or issubclass(
+        cls, (Tensor, np.ndarray, ModuleType, CodeType, Opaque, random.SystemRandom)
+    ):
         return None
     if issubclass(cls, _GENERATORS):
         return _generator

@@ -70,6 +70,7 @@ class _Call:
         # No input needs a gradient now, so a result that does has read a tensor that is not among them.
         with torch.enable_grad(), watching_calls(self.draws.note):
             survey = self._run(self._first, tensors[:count], tensors[count:])
+        self.draws.require_none_new()
         if any(torch.func.debug_unwrap(result).requires_grad for result in survey.holes):
             raise ValueError(
                 "under torch.func, a function given to remat cannot read a global tensor that needs a "

@@ -89,6 +89,21 @@ def test_draws_are_repeated_and_the_streams_go_on(differentiate, make_draw):
     assert_close(run(ps.remat), run(lambda fn: fn))
 
 
+@each_way
+def test_a_generator_that_the_first_run_makes_and_keeps_is_refused(differentiate):
+    kept = {}
+
+    def local(w):
+        return (w * draw_from(torch.Generator().manual_seed(0))).tanh().sum()
+
+    def lazy(w):
+        return (w * draw_from(kept.setdefault("cpu", torch.Generator()))).tanh().sum()
+
+    assert_close(differentiate(ps.remat(local), X), differentiate(local, X))
+    with pytest.raises(ValueError, match="made a Generator and kept it"):
+        differentiate(ps.remat(lazy), X)
+
+
 @dataclass(slots=True)
 class Count:
     k: int = 0
