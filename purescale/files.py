@@ -10,14 +10,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-URL = re.compile(r"(?:[\w+-]+::)*[a-zA-Z][\w+-]+:/")
+_URL = re.compile(r"^\s*(?:[\w+.-]+::)*[a-zA-Z][\w+.-]+:/|:/(?=/)")
 """How one begins, also once pathlib has taken a slash from it. What follows may hold a secret."""
+
+
+def without_secret(text: str) -> str:
+    """The text, cut short where a URL's scheme ends."""
+    return f"{text[: url.end()]}/..." if (url := _URL.search(text)) else text
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """The path that a user gave. A URL would silently become a local folder, such as "s3:"."""
-    if url := URL.match(os.fspath(path)):
-        raise ValueError(f"{url[0]}/... is a URL: give a path on a mounted file system, and copy from there")
+    if _URL.search(text := os.fspath(path)):
+        raise ValueError(
+            f"{without_secret(text)} is a URL: give a path on a mounted file system, and copy from there"
+        )
     return Path(os.path.expanduser(path))
 
 

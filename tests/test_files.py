@@ -1,7 +1,9 @@
 import os
+from pathlib import Path
 
 import pytest
 
+import purescale as ps
 from purescale.files import written_whole
 
 
@@ -35,3 +37,25 @@ def test_the_next_write_clears_what_a_killed_one_left(tmp_path):
     with written_whole(tmp_path / "file"):
         pass
     assert sorted(os.listdir(tmp_path)) == ["file", "other"]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "iris.beep", " s3", "cache::s3", "jdbc:pg", "out/s3"])
+def test_whatever_takes_a_path_refuses_a_url_and_hides_its_secret(tmp_path, monkeypatch, scheme):
+    monkeypatch.chdir(tmp_path)
+    url = f"{scheme}://me:hunter2@bucket/0.json"
+    schedule = ps.schedules.schedule_microbatches("1f1b", devices=1, microbatches=1)
+    for call in (
+        lambda: ps.save(url, {}, None, step=0),
+        lambda: ps.save(Path(" iris.beep://me:hunter2@bucket"), {}, None, step=0),
+        lambda: ps.checkpoint.read_fairscale_shards([url]),
+        lambda: ps.checkpoint.read_fairscale_optimizer(url, {}),
+        lambda: ps.models.read_text(url, length=4),
+        lambda: ps.from_safetensors(url),
+        lambda: ps.schedules.load(url),
+        lambda: ps.schedules.save(schedule, url),
+        lambda: ps.schedules.draw(ps.schedules.simulate(schedule), url),
+    ):
+        with pytest.raises(ValueError, match="is a URL") as raised:
+            call()
+        assert "hunter2" not in str(raised.value)
+    assert not os.listdir()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purescale.files import local_path
 from purescale.trees.outline import Outline, PyTree, ancestors, join, natural_order
 from purescale.trees.parts import describe
 from purescale.trees.selectors import Selector, select_parts
@@ -32,7 +33,7 @@ def read_fairscale_shards(
     """
     if isinstance(files, str | os.PathLike):
         raise TypeError("give a list with each rank's file, such as Path(folder).glob('model_state_*_w*.th')")
-    paths = _in_rank_order([Path(file).expanduser() for file in files])
+    paths = _in_rank_order([local_path(file) for file in files])
     if rank is not None and rank not in range(len(paths)):
         raise ValueError(f"there is no rank {rank!r} among {len(paths)} shards")
     shards = [_load(path) for path in paths]
@@ -65,7 +66,7 @@ def read_fairscale_optimizer(
         ValueError: If the dict is not a whole optimizer state, as that in AllenNLP's
             `training_state_*_w<rank>.th` is not, or if `units` does not match its wrappers.
     """
-    saved = source if isinstance(source, Mapping) else _load(Path(source).expanduser())
+    saved = source if isinstance(source, Mapping) else _load(local_path(source))
     where = "the dict" if saved is source else source
     saved = saved["optimizer"] if isinstance(saved.get("optimizer"), Mapping) else saved
     if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:

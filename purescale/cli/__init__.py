@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from purescale.cli import export, schedule, train
 from purescale.cli.terminal import exit_with_error, print_in_any_encoding
+from purescale.files import without_secret
 
 # For each command: what declares its flags, and what runs it.
 COMMANDS = {
@@ -38,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_flags(command)
         command.set_defaults(run=run)
     try:
-        flags = parser.parse_args(arguments)
+        # No flag takes a URL, and argparse repeats a bad argument, password and all.
+        flags = parser.parse_args(list(map(without_secret, sys.argv[1:] if arguments is None else arguments)))
         vars(flags).pop("run")(flags)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `purescale list run | head`. Python would flush again as it ends.

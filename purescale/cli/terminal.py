@@ -1,12 +1,9 @@
-"""Printing that no terminal's encoding can fail, and that gives no secret away."""
+"""Printing that no terminal's encoding can fail."""
 
 import codecs
 import io
-import re
 import sys
 from typing import NoReturn
-
-from purescale.files import URL
 
 _LOOKALIKES = str.maketrans("·…\ufffd", "..?")  # One for one, which keeps a chart's columns.
 
@@ -19,8 +16,7 @@ def print_in_any_encoding() -> None:
 
 
 def exit_with_error(error: object) -> NoReturn:
-    """End with one line. argparse repeats a bad argument, which may be a URL with a password."""
-    sys.exit("error: " + re.sub(rf"({URL.pattern})/?[^\s']+", r"\1/...", str(error)))
+    sys.exit(f"error: {error}")
 
 
 def _in_ascii(error: UnicodeError) -> tuple[bytes | str, int]:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from purescale.files import local_path
+
 MAX_BYTES = 2**30
 HELD_OUT_SHARE = 10
 _CHARACTERS_AT_ONCE = 2**20
@@ -44,7 +46,7 @@ def read_text(path: str | os.PathLike[str] | None = None, *, length: int) -> Tex
     """
     if length < 1:
         raise ValueError(f"A row's length must be at least 1, not {length}.")
-    data = bytearray("".join(topics.values()).encode()) if path is None else _read(path)
+    data = bytearray("".join(topics.values()).encode()) if path is None else _read(local_path(path))
     needed = HELD_OUT_SHARE * (length + 1)
     if len(data) < needed:
         size = f"has only {len(data)} bytes" if data else "is empty"

@@ -4,11 +4,11 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from purescale.files import local_path
 from purescale.modules import huggingface
 from purescale.modules.weight_files import Stored, list_tensors
 from purescale.trees.dtypes import cast_in_range
@@ -44,7 +44,7 @@ def from_safetensors(
         ignored = re.compile("(?!)" if ignore is None else ignore)
     except re.error as error:
         raise ValueError(f"ignore: {ignore!r} is not a regular expression ({error})") from None
-    listed = list_tensors(Path(path).expanduser().absolute())
+    listed = list_tensors(local_path(path).absolute())
     if ignore is not None and not any(map(ignored.fullmatch, listed)):
         raise ValueError(f"ignore: {ignore!r} matches no whole name in {path}, such as {list(listed)[:4]}")
     tensors: dict[str, Stored] = {}

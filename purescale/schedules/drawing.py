@@ -3,9 +3,8 @@
 import os
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 
-from purescale.files import written_whole
+from purescale.files import local_path, written_whole
 from purescale.schedules.timeline import Timeline
 
 
@@ -31,7 +30,8 @@ def draw(timelines: Timeline | Mapping[str, Timeline], path: str | os.PathLike[s
 
         print_charts(named, Console())
         return
-    suffix = Path(path).suffix.lower()
+    path = local_path(path)
+    suffix = path.suffix.lower()
     if suffix == ".json":
         from purescale.schedules import trace
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from purescale.files import written_whole
+from purescale.files import local_path, written_whole
 from purescale.schedules.data import Action, Schedule, check_size
 from purescale.schedules.validation import checked
 
@@ -32,7 +32,7 @@ def save(schedule: Schedule, path: str | os.PathLike[str]) -> None:
         ValueError: The schedule is not valid, the suffix is neither, or the schedule is asynchronous and
             the file a CSV, which has no way to say so. Nothing is written then.
     """
-    path = Path(path)
+    path = local_path(path)
     is_csv = _is_csv(path)
     schedule = checked(schedule)
     if is_csv and schedule.updates:
@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> Schedule:
     Raises:
         ValueError: The file is not a valid schedule. The message names the row and cell, or the action.
     """
-    path = Path(path)
+    path = local_path(path)
     read = _read_csv if _is_csv(path) else _read_json
     try:
         text = _read_text(path)
