@@ -35,7 +35,7 @@ def launch(
 
     Closures work, and a script needs no main guard. Each rank has its own random generators, seeded from the
     caller's torch generator. The ranks end when the caller does, and a SIGTERM is passed on to them.
-    GPU tensors in `fn` and `args` land on each rank's own device, and those in the results on the CPU.
+    GPU tensors in the results land on the CPU. In a process, those in `fn` and `args` land on its own device.
 
     Args:
         fn: What each rank runs. On real processes it, its arguments and its result must pickle.

@@ -20,7 +20,7 @@ class NcclGroup(Group):
         self._options = {"group": process_group, "async_op": True}
         self._nccl = process_group
         # A group's first call makes its communicator, and needs all its ranks; an exchange may have just two.
-        self.all_reduce(torch.zeros(1, device=device)).wait()
+        self.all_reduce(torch.zeros(1, device=device))
 
     def start(self, call: Call) -> Wait:
         if call.op and call.input.dtype == torch.int16:

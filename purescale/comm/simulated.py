@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
+from purescale.comm.devices import make_current
 from purescale.comm.engine import Engine, Event
 from purescale.comm.failure import describe_failure, launch_error, mismatch
 from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait, as_bytes
@@ -34,6 +35,7 @@ def simulate(fn: Callable[[Backend], T], seeds: Sequence[int], device: torch.dev
     everyone = tuple(range(len(seeds)))
 
     def body(rank: int) -> None:
+        make_current(device)
         record: list[Event] = []
         engine = Engine(device, partial(_SimulatedGroup, network, rank, record), record)
         try:

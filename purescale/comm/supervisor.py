@@ -127,7 +127,7 @@ def _run(job: Job, rank: int) -> bytes:
     result = fn(world.backend, *args)
     world.finish()
     if device.type == "cuda":
-        torch.cuda.synchronize()
+        torch.cuda.synchronize()  # Results may come from side streams, and peers may need our last sends.
         if dist.is_initialized():
             dist.destroy_process_group()
     try:

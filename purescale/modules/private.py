@@ -35,3 +35,9 @@ def in_forward_mode() -> bool:
 def saved_tensor_hooks_allowed() -> bool:
     """False under `torch.func.grad`, also inside a Function's forward, where no transform is running."""
     return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
+
+
+def keep_until_backward_ends(value: object) -> None:
+    """Autograd has joined its streams by then. Only its engine can tell when that is."""
+    if torch._C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: value)  # type: ignore[attr-defined,unused-ignore]

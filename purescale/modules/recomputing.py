@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from purescale.modules.buffers import SMALL
-from purescale.modules.private import in_forward_mode, own_buffers, saved_tensor_hooks_allowed, version
+from purescale.modules.private import (
+    in_forward_mode,
+    keep_until_backward_ends,
+    own_buffers,
+    saved_tensor_hooks_allowed,
+    version,
+)
 from purescale.modules.replaying import Replay, survey_arguments, watching_calls
 from purescale.modules.transformed import recompute_transformed
 from purescale.trees.private import is_transformed
@@ -145,6 +151,8 @@ class _BufferHistory:
                     table = own_buffers(module)
                     present.append((table, name, table[name]))
                     table[name] = _copy(before)
+            # Like the buffers that they stand for, copies must outlive their use on any stream.
+            keep_until_backward_ends([self._before, *(table[name] for table, name, _ in present)])
             yield
         finally:
             for table, name, buffer in present:

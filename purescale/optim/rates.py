@@ -1,7 +1,6 @@
 """Learning rates as functions of the update count."""
 
 import math
-import operator
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -65,35 +64,33 @@ def read_count(count: Tensor) -> Scalar:
     return count.to(torch.float64)
 
 
-class _Count(Tensor):
-    """A count that only the GPU knows. Arithmetic stays there. As an index or a key, it waits."""
-
-    def __index__(self) -> int:
-        return operator.index(self._number())
-
-    def __hash__(self) -> int:
-        return hash(self._number())
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ and isinstance(args[1], cls):
-            return args[0][operator.index(args[1])]
-        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-
-    def _number(self) -> Any:
-        value = float(self)
-        return int(value) if value.is_integer() else value
-
-
 def rate_at(lr: Rate, count: Scalar) -> Scalar:
     """The rate of the update that follows `count` others."""
-    if callable(lr) and type(count) is Tensor and not is_transformed():
-        count = count.as_subclass(_Count)
+    if callable(lr) and isinstance(count, Tensor) and not is_transformed():
+        if (on_device := _by_arithmetic(lr, count)) is not None:
+            return on_device.reshape(())
+        count = int(count)
     rate = lr(count) if callable(lr) else lr
     if isinstance(rate, Tensor) and rate.numel() == 1:
-        return (rate.as_subclass(Tensor) if isinstance(rate, _Count) else rate).reshape(())
+        return rate.reshape(())
     require(f"the rate at update {count}" if isinstance(count, int) else "the rate", rate)
     return float(rate)
+
+
+class _Unhashable(Tensor):
+    """A set or a dict would look a tensor up by its identity, and miss in silence."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _by_arithmetic(lr: Callable[[Any], Scalar], count: Tensor) -> Tensor | None:
+    """The rate for a count that only the GPU knows, if the function needs no int, and so no wait."""
+    try:
+        rate = lr(count.as_subclass(_Unhashable))
+    except Exception:  # If it is the function's fault, it raises again on the int.
+        return None
+    is_exact = isinstance(rate, Tensor) and rate.numel() == 1 and rate.dtype == count.dtype
+    return rate.as_subclass(Tensor) if isinstance(rate, Tensor) and is_exact else None
 
 
 def check_rate(lr: Rate) -> None:

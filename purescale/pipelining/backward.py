@@ -120,12 +120,14 @@ class Graph:
         def on_output_grad(holder: list[Term], grads: Sequence[Tensor | None]) -> None:
             term = holder.pop()  # Its factor must not outlive its use.
             if grads[0] is not None:
-                hand_over(term.path, term.add, term.factor, grads[0])
+                with leaves.on_own_stream(term.factor, grads[0]):
+                    hand_over(term.path, term.add, term.factor, grads[0])
 
         def on_weight_grad(path: str, weight: Tensor) -> None:
             grad, weight.grad = weight.grad, None
             if grad is not None:
-                hand_over(path, lambda total: total.add_(grad))
+                with leaves.on_own_stream(grad):
+                    hand_over(path, lambda total: total.add_(grad))
 
         leaves.expect(path for path in (*others, *(term.path for term in terms)) if path not in later)
         inputs: list[Any] = [*self._anchors, *(leaves.weights[path] for path in others)]

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.accelerator import current_stream
 
 from purescale.gradients.placeholders import Placeholder
 from purescale.gradients.session import Session
@@ -18,6 +21,7 @@ class Leaves:
     def __init__(self, layout: Layout, weights: Mapping[str, Tensor], session: Session) -> None:
         self.session = session
         self._layout = layout
+        self._stream = current_stream(session.anchor.device) if session.anchor.is_cuda else None
         self._places = {
             entry.path: (index, entry) for index, bucket in enumerate(layout.held) for entry in bucket.entries
         }
@@ -49,6 +53,15 @@ class Leaves:
     def expect(self, paths: Iterable[str]) -> None:
         """Announce a path for each `add` to come, so that a bucket is reduced as soon as it is complete."""
         self._expected = Counter(self._places[path][0] for path in paths)
+
+    def on_own_stream(self, *inputs: Tensor) -> AbstractContextManager[object]:
+        """Gradients are summed on the stream of the call, though a stage may make them on a side stream."""
+        if self._stream is None or (maker := current_stream(self._stream.device)) == self._stream:
+            return nullcontext()
+        self._stream.wait_stream(maker)
+        for tensor in inputs:
+            tensor.record_stream(self._stream)
+        return cast(AbstractContextManager[object], self._stream)
 
     def add(self, path: str, add: Callable[[Tensor], object]) -> None:
         """Have `add` add to this weight's gradient in place."""

@@ -24,6 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from purescale.trees.devices import own_device
+
 _SCALARS = frozenset([type(None), bool, int, float, str])
 _TORCH_KINDS = (torch.dtype, torch.layout, torch.memory_format)
 _CONSTANTS: dict[str, Any] = {str(x): x for x in vars(torch).values() if type(x) in _TORCH_KINDS}
@@ -227,7 +229,7 @@ _PLAIN: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[[list[Any]], A
     complex: (lambda x: [x.real, x.imag], lambda parts: complex(*parts)),
     bytes: (_text, lambda parts: base64.b64decode(parts[0])),
     bytearray: (_text, lambda parts: bytearray(base64.b64decode(parts[0]))),
-    torch.device: (lambda x: [str(x)], lambda parts: torch.device(parts[0])),
+    torch.device: (lambda x: [str(x)], lambda parts: own_device(torch.device(parts[0]))),
 }
 _BUILD: dict[str, Callable[[list[Any]], Any]] = {
     **{cls.__name__: build for cls, (_, build) in _PLAIN.items()},

@@ -173,7 +173,7 @@ def _scatter(
         try:
             for bucket, leaf in zip(layout.held, leaves, strict=True):
                 pieces = [piece for piece in layout.pieces(bucket) if piece.path in meta]
-                fill(leaf, pieces, partial(_initialise, init, seed, layout.outline))
+                fill(leaf, pieces, partial(_initialise, init, seed, layout.outline, backend.device))
         except (_Unfilled, ValueError) as error:
             problem = str(error)
         if problems := [text for text in all_gather_json(backend.group, problem) if text]:
@@ -199,10 +199,10 @@ class _Unfilled(Exception):
     """Only the ranks that hold a parameter call `init` for it, so they must tell the others."""
 
 
-def _initialise(init: Init, seed: int, outline: Outline, path: str) -> Tensor:
+def _initialise(init: Init, seed: int, outline: Outline, device: torch.device, path: str) -> Tensor:
     key = fold_key(seed, path)
-    # An `init` that draws from torch's own generator must give every rank the same value too.
-    with seeded(fold_key(key, "ambient"), torch.device("cpu")), torch.no_grad():
+    # An `init` that draws from torch's own generators must give every rank the same value too.
+    with seeded(fold_key(key, "ambient"), device), torch.no_grad():
         value = init(path, outline.meta(path), torch.Generator().manual_seed(key))
     if not isinstance(value, Tensor) or value.is_meta:
         raise _Unfilled(f"init left {path!r} unfilled; it must return a new tensor that is not on meta")

@@ -124,7 +124,7 @@ def _one_process(
 ) -> list[_Step]:
     batch = Holder(batch).whole(torch.device("cpu"))
     flat = outline.select(outline.paths)  # It knows what `frozen` selected, which the tree itself does not.
-    params = flat.build({path: weight.detach() for path, weight in weights.items()})
+    params = flat.build({path: weight.detach().cpu() for path, weight in weights.items()})
     state, results = opt and opt.init(params), []
     for _ in range(steps):
         leaves = {path: x.detach().requires_grad_(path in outline.trainable) for path, x in params.items()}

@@ -21,6 +21,11 @@ def to_device(x: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
     return torch.empty_like(x, pin_memory=True).copy_(x).to(device, non_blocking=True)
 
 
+def own_device(named: torch.device) -> torch.device:
+    """What a device that another rank named means here: its GPU stands for this rank's."""
+    return torch.device("cuda", torch.cuda.current_device()) if named.type == "cuda" else named
+
+
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
     """A bare `torch.inference_mode(False)` turns on autograd's threads, which hangs simulated ranks."""

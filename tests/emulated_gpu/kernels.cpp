@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
@@ -193,6 +194,14 @@ Tensor empty_strided(IntArrayRef shape, IntArrayRef strides, std::optional<Scala
   return at::detail::empty_strided_generic(shape, strides, &device_memory, keys, dtype_or_default(dtype));
 }
 
+// Autograd's zeros that have no memory.
+Tensor zeros_without_memory(IntArrayRef shape, std::optional<ScalarType> dtype, std::optional<Layout>,
+                            std::optional<Device> device, std::optional<bool>) {
+  at::native::ZeroTensorAllocator allocator({kCUDA, index_of(device.value())});
+  const DispatchKeySet keys = DispatchKeySet(DispatchKey::CUDA) | DispatchKeySet(DispatchKey::ZeroTensor);
+  return at::detail::empty_generic(shape, &allocator, keys, dtype_or_default(dtype), std::nullopt);
+}
+
 // The CPU's kernel would draw from the CPU's generator.
 std::tuple<Tensor, Tensor> native_dropout(const Tensor& x, double p, std::optional<bool> trains) {
   const double kept = trains.value_or(true) ? 1 - p : 1;
@@ -221,6 +230,7 @@ extern "C" void install() {
   SetAllocator(kCUDA, &device_memory);
   auto& aten = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
   aten.impl("copy_", copy_).impl("empty.memory_format", empty).impl("empty_strided", empty_strided);
+  aten.impl("_efficientzerotensor", zeros_without_memory);
   aten.impl("native_dropout", native_dropout).impl("record_stream", record_stream);
   for (const OperatorName& name : Dispatcher::singleton().getAllOpNames()) {
     auto op = Dispatcher::singleton().findSchema(name);

@@ -9,10 +9,10 @@ import purescale as ps
 
 
 def way(name, ranks):
-    """Options of `launch`. With too few GPUs for NCCL, the test is skipped."""
+    """Options of `launch`. "processes" use NCCL if there are GPUs enough; "nccl" skips the test if not."""
     if name == "nccl" and torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
-    device = "cuda" if name == "nccl" else "cuda:0"
+    device = {"processes": None, "nccl": "cuda"}.get(name, "cuda:0")
     engine = "simulated" if name == "simulated" else "auto"
     return {"ranks": ranks, "device": device, "engine": engine, "timeout": 120}
 
@@ -20,7 +20,7 @@ def way(name, ranks):
 each_way = pytest.mark.parametrize("how", ["nccl", "shared", "simulated"])
 
 
-def launch(fn, *args, how="nccl", ranks=2):
+def launch(fn, *args, how="processes", ranks=2):
     return ps.launch(fn, *args, **way(how, ranks))
 
 

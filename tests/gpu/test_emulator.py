@@ -126,6 +126,10 @@ def test_devices_do_not_mix():
         ones().normal_(generator=torch.Generator())
 
 
+def test_forward_mode_over_reverse_mode():
+    assert torch.func.hessian(lambda x: x.square().sum())(ones()).diag().tolist() == [2] * 4
+
+
 def test_each_gpu_has_a_generator_of_its_own():
     torch.manual_seed(0)
     states = torch.get_rng_state(), torch.cuda.get_rng_state(1)

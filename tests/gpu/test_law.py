@@ -27,7 +27,7 @@ def pipeline(kind, mesh=None, rows=(5,), **options):
 ON_TWO = [
     (Job(clip="norm"), data(0, microbatches=2), data(1, has_aux=True, waits_for_save=False)),
     (Job(rule="nadam", tied=True), data(2, microbatches=2, donate=False), data(3, remat=Block)),
-    (Job(rule="muon and sgd"), data(3, offload=True, microbatches=3), data(None)),
+    (Job(rule="muon and sgd", dtype=torch.float32), data(3, offload=True, microbatches=3), data(None)),
     (
         Job(rule="lamb and adamw", dtype=torch.float32, frozen=r".*\.bias"),
         data(3, compute_dtype=BF16, reduce_dtype=BF16),
@@ -152,10 +152,41 @@ def test_dropout_draws_from_the_gpus_generator_and_recomputation_repeats_it():
         calls = [grad_fn(params, torch.ones(1), key=key) for key in (0, 0, None)]
         return [(y, ps.unshard(grads, backend)["0.w"]) for (_, y), grads in calls]
 
-    for how in "nccl", "simulated":
+    for how in "processes", "simulated":
         first, second = launch(run, how=how)
         for (mine, grad), (theirs, _) in zip(first, second, strict=True):
             assert not torch.equal(mine, theirs)
             assert torch.equal(grad, (mine + theirs) / 2)
         assert torch.equal(first[0][0], first[1][0])
         assert not torch.equal(first[0][0], first[2][0])
+
+
+def test_an_init_that_draws_on_the_gpu_gives_every_rank_the_same_weights():
+    def run(backend):
+        init = lambda path, meta, generator: torch.randn(meta.shape, device=backend.device)  # noqa: E731
+        return ps.shard(torch.empty(8, device="meta"), backend, zero=0, init=init).leaves[0]
+
+    assert torch.equal(*launch(run, how="simulated"))
+
+
+def test_a_device_in_a_stages_output_means_the_next_ranks_own():
+    first = ps.Stage(lambda params, x: (x * params["a"], x.device), ["a"])
+    second = ps.Stage(lambda params, y: y[0] * params["b"] + torch.ones(1, device=y[1]), ["b"])
+
+    def run(backend):
+        schedule = ps.schedule_microbatches("gpipe", devices=2, microbatches=1)
+        pipe = ps.pipeline([first, second], lambda y, _: y.mean(), schedule, backend)
+        params = ps.shard(
+            {"a": torch.tensor(2.0), "b": torch.tensor(3.0)}, backend, placement=pipe.param_placement
+        )
+        return pipe.evaluate(params, torch.ones(2)).item()
+
+    assert launch(run) == [7, 7]
+
+
+def test_check_layouts_takes_parameters_on_the_gpu():
+    params, batch = {"w": torch.ones(3, dtype=torch.float64, device="cuda")}, torch.rand(4, 3).double().cuda()
+    with pytest.raises(AssertionError):
+        ps.testing.check_layouts(
+            lambda params, x: ps.Mean((x @ params["w"]).square().mean(), 1), params, batch
+        )

@@ -33,7 +33,7 @@ def test_pickled_tensors_land_on_the_receivers_own_device():
         assert {x.device for x in (closed_over.weight, *(each["x"] for each in gathered))} == {backend.device}
         return eval(CONTEXTS), closed_over.weight
 
-    for rank, (contexts, weight) in enumerate(launch(run)):
+    for rank, (contexts, weight) in enumerate(launch(run, how="nccl")):
         assert contexts == [rank]
         assert weight.is_cpu and torch.equal(weight, closed_over.weight.cpu())
 

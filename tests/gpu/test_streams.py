@@ -78,6 +78,42 @@ def test_a_model_may_use_a_side_stream(how):
     assert_close(launch(run, how=how)[0], [plain_gradients(model, X)] * len(layouts), rtol=1e-4, atol=1e-6)
 
 
+class Joined(Fork):
+    streams = {}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__(side_first=True)
+        self.register_buffer("gain", torch.full((4,), 0.5))
+
+    def forward(self, x):
+        # With a new stream in each call, torch's own recomputation would race.
+        stream = self.streams.setdefault(x.device, torch.cuda.Stream()) if x.is_cuda else None
+        y, beside = super().forward(x, stream)
+        with torch.cuda.stream(stream):
+            beside = beside * self.gain
+        if stream is not None:
+            torch.cuda.current_stream().wait_stream(stream)
+            beside.record_stream(torch.cuda.current_stream())
+        return y * self.gain + beside
+
+
+def test_a_stage_may_use_a_side_stream_and_be_recomputed():
+    model = nn.Sequential(*(Joined() for _ in range(4))).double()
+    cases = [("1f1b", None, {}), ("zb_h1", None, {"offload": True}), ("1f1b", Joined, {})]
+
+    def run(backend):
+        results = []
+        for kind, remat, options in cases:
+            apply, params = ps.functional(model, remat=remat)
+            schedule = ps.schedule_microbatches(kind, devices=2, microbatches=2)
+            pipe = ps.pipeline(ps.split(apply, at="2"), lambda y, _: y.mean(), schedule, backend)
+            params = ps.shard(params, backend, placement=pipe.param_placement, units=Joined, **options)
+            results.append(dict(ps.unshard(pipe.value_and_grad(params, X)[1], backend)))
+        return results
+
+    assert_close(launch(run)[0], [plain_gradients(model, X)] * len(cases))
+
+
 @each_way
 def test_a_handle_orders_each_stream_that_waits_for_it(how):
     def run(backend):
@@ -126,3 +162,11 @@ def test_a_pipeline_may_be_given_one_pinned_batch_and_be_timed():
         return dict(ps.unshard(grads, backend))
 
     assert_close(launch(run), [plain_gradients(model, X)] * 2)
+
+
+def test_a_ranks_result_may_come_from_a_side_stream():
+    def run(backend):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.ones(2, device=backend.device)
+
+    assert launch(run, ranks=1)[0].tolist() == [1, 1]

@@ -1,5 +1,6 @@
 """A steady step never makes the host wait for the GPU, but under offload and experts."""
 
+import numpy as np
 import optree
 import pytest
 import torch
@@ -7,13 +8,11 @@ import torch
 import purescale as ps
 from tests.gpu.helpers import launch, never_waiting
 from tests.jobs import Block, Job, Plan, lay_out, optimizer_of, rows_of
-from tests.jobs.rules import RULES
 from tests.pipelining import test_asynchronous as asynchronous
 from tests.pipelining.helpers import in_one_process, joined, layers, masked_error, rows
 
 pytestmark = pytest.mark.gpu
-SCHEDULES = [ps.schedule_microbatches(kind, devices=2, microbatches=2) for kind in ("1f1b", "zb_v")]
-DATA = Plan({"data": 2}, (3, 2), microbatches=2)
+SCHEDULE = ps.schedule_microbatches("1f1b", devices=2, microbatches=2)
 
 
 def waits(backend, job, plan, place=lambda x: x):
@@ -40,48 +39,59 @@ def waits(backend, job, plan, place=lambda x: x):
     return None
 
 
-def test_a_steady_step_does_not_wait():
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_steady_step_does_not_wait(ranks):
+    data = Plan({"data": ranks}, (3, 2), microbatches=2)
+    schedules = [ps.schedule_microbatches(kind, devices=ranks, microbatches=2) for kind in ("1f1b", "zb_v")]
     narrow, fp16 = Job(dtype=torch.float32, clip="norm"), {"compute_dtype": torch.float16}
     cases = [
-        *((narrow, DATA._replace(zero=zero, has_aux=True)) for zero in (None, 0, 1, 2, 3)),
+        *((narrow, data._replace(zero=zero, has_aux=True)) for zero in (None, 0, 1, 2, 3)),
         (
             narrow,
-            DATA._replace(compute_dtype=torch.bfloat16, remat=Block, donate=False),
+            data._replace(compute_dtype=torch.bfloat16, remat=Block, donate=False),
             torch.Tensor.pin_memory,
         ),
-        *((narrow._replace(rule=rule), DATA) for rule in ("nadam", "muon and sgd", "per_tensor")),
+        *((narrow._replace(rule=rule), data) for rule in ("nadam", "muon and sgd", "per_tensor")),
         *(
-            (narrow._replace(rule=rule, scaled=True), DATA._replace(**fp16))
+            (narrow._replace(rule=rule, scaled=True), data._replace(**fp16))
             for rule in ("adamw", "nadam", "lamb")
         ),
         *(
-            (narrow._replace(tied=True), Plan({"pipe": 2}, (4,), schedule=schedule, has_aux=True), place)
-            for schedule, place in zip(SCHEDULES, (torch.Tensor.cuda, torch.Tensor.cpu), strict=True)
+            (narrow._replace(tied=True), Plan({"pipe": ranks}, (4,), schedule=schedule, has_aux=True), place)
+            for schedule, place in zip(schedules, (torch.Tensor.cuda, torch.Tensor.cpu), strict=True)
         ),
     ]
-    assert {job.rule for job, *_ in cases} <= set(RULES)
 
     def run(backend):
         for case in cases:
             if error := waits(backend, *case):
                 raise AssertionError(case) from error
-        pipe, params, state = asynchronous.started(backend, asynchronous.ampnet(2, 2, 3))
+        pipe, params, state = asynchronous.started(backend, asynchronous.ampnet(ranks, 2, 3))
         batches = [optree.tree_map(torch.Tensor.cuda, joined(update)) for update in asynchronous.data(3, 2)]
         params, state, _ = pipe.train_async(asynchronous.ADAM, params, state, batches)
         with never_waiting():
             pipe.train_async(asynchronous.ADAM, params, state, batches)
         # So the check can fail. Both ranks raise at one place.
-        return bool(waits(backend, Job(top_k=1), Plan({"expert": 2}, (3, 2))))
+        return bool(waits(backend, Job(top_k=1), Plan({"expert": ranks}, (3, 2))))
 
-    assert launch(run) == [True, True]
+    assert launch(run, how="nccl", ranks=ranks) == [True] * ranks
+
+
+HALVINGS = [0.5, 0.25, 0.125]
+RATES = {
+    "list": lambda n: HALVINGS[n],
+    "dict": lambda n: dict(enumerate(HALVINGS)).get(n, 1) + 0 * n,
+    "tensor": lambda n: torch.tensor([HALVINGS])[0, n],
+    "numpy": lambda n: np.interp(n, range(3), HALVINGS),
+    "bits": lambda n: 1 / (2 << n),
+    "arithmetic": lambda n: 0.5 ** (n + 1),
+}
 
 
 @pytest.mark.parametrize("skips", [False, True])
-@pytest.mark.parametrize(
-    "table", [[0.5, 0.25, 0.125], {0: 0.5, 1: 0.25, 2: 0.125}, torch.tensor([0.5, 0.25, 0.125])]
-)
-def test_a_rate_may_come_from_a_table(table, skips):
-    opt, weight = ps.optim.sgd(lambda n: table[n]), torch.zeros(2, device="cuda")
+@pytest.mark.parametrize("rate", RATES)
+def test_any_function_of_an_int_serves_as_a_rate(rate, skips):
+    opt, weight = ps.optim.sgd(RATES[rate]), torch.zeros(2, device="cuda")
     state, grad = opt.init(weight), torch.ones(2, device="cuda")
     if skips:
         for taken in True, False, True, True:
@@ -100,7 +110,7 @@ def test_a_pipeline_refuses_batches_that_differ_on_the_gpu(how, tmp_path):
 
     def run(backend):
         def started():
-            pipe = ps.pipeline(stages, masked_error, SCHEDULES[0], backend)
+            pipe = ps.pipeline(stages, masked_error, SCHEDULE, backend)
             return pipe, ps.shard(weights, backend, placement=pipe.param_placement)
 
         same, own = (optree.tree_map(torch.Tensor.cuda, rows(4, seed)) for seed in (0, backend.rank))
@@ -136,7 +146,7 @@ def test_batches_that_differ_in_the_last_call_fail_the_launch(how):
     stages, weights = layers(2)
 
     def run(backend):
-        pipe = ps.pipeline(stages, masked_error, SCHEDULES[0], backend)
+        pipe = ps.pipeline(stages, masked_error, SCHEDULE, backend)
         params = ps.shard(weights, backend, placement=pipe.param_placement)
         for seed in 0, backend.rank:
             pipe.evaluate(params, optree.tree_map(torch.Tensor.cuda, rows(4, seed)))

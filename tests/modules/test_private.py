@@ -1,3 +1,5 @@
+import weakref
+
 import torch
 from torch import nn
 from torch.func import grad, jvp
@@ -32,3 +34,16 @@ def test_transforms_can_be_told_apart():
     x = torch.tensor(1.0)
     look(x), grad(look)(x), jvp(look, (x,), (x,)), jvp(grad(look), (x,), (x,))
     assert seen == [(False, True), (False, False), (True, True), (True, False)]
+
+
+def test_a_value_is_kept_until_backward_ends():
+    x, kept = torch.ones(1, requires_grad=True), []
+
+    def keep(_):
+        private.keep_until_backward_ends(value := torch.ones(1))
+        kept.append(weakref.ref(value))
+
+    (y := x * 2).register_hook(keep)
+    x.register_hook(lambda _: kept.append(kept[0]() is not None))
+    y.backward()
+    assert kept[1] and kept[0]() is None
