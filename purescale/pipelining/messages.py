@@ -3,6 +3,7 @@
 import importlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import optree
@@ -55,15 +56,15 @@ def encode(message: Message, device: torch.device, room: int) -> tuple[bytes, Te
 
     The description is a line of JSON, the skeleton, and the values of the tensors that are not on the device.
     """
-    places: list[list[Any]] = []
+    places: list[tuple[Any, ...]] = []
     dense: list[Tensor] = []
     sizes = [0, 0]  # In the payload, and in the description.
 
     def place(tensor: Tensor, keeps_gaps: bool = False) -> int:
-        is_off = tensor.device.type != device.type
+        is_off = tensor.device != device and tensor.device.type != device.type
         strides = _packed_strides(tensor, keeps_gaps=keeps_gaps)
         where = str(tensor.device) if is_off else ""
-        places.append([name_of(tensor.dtype), sizes[is_off], tensor.shape, strides, where])
+        places.append((name_of(tensor.dtype), sizes[is_off], tuple(tensor.shape), strides, where))
         dense.append(tensor)
         sizes[is_off] += 0 if tensor.is_meta else extent(tensor.shape, strides) * tensor.itemsize
         sizes[is_off] += -sizes[is_off] % (_LARGEST_ITEM if is_off else _ALIGNMENT)
@@ -87,14 +88,14 @@ def encode(message: Message, device: torch.device, room: int) -> tuple[bytes, Te
         target.copy_(tensor)
     is_pickled = isinstance(message.skeleton, Pickled)
     skeleton = message.skeleton.data if isinstance(message.skeleton, Pickled) else message.skeleton.encode()
-    head = is_pickled, len(skeleton), places, tensors, message.wants_gradient, message.is_read_only
-    return b"".join([to_json(head).encode(), b"\n", skeleton, others]), payload, sizes[0]
+    head = _head(is_pickled, len(skeleton), *map(tuple, (places, tensors, *message[2:])))
+    return b"".join([head, b"\n", skeleton, others]), payload, sizes[0]
 
 
 def decode(description: bytes, payload: Tensor, *, takes_objects: bool) -> Message | None:
     """The message, or None if it is a pickle and no objects are taken."""
     head, _, rest = description.partition(b"\n")
-    is_pickled, length, places, tensors, *flags = json.loads(head)
+    is_pickled, length, places, tensors, *flags = _read_head(head)
     if is_pickled and not takes_objects:
         return None
     skeleton = Pickled(rest[:length]) if is_pickled else rest[:length].decode()
@@ -106,7 +107,18 @@ def decode(description: bytes, payload: Tensor, *, takes_objects: bool) -> Messa
         to_device(x, torch.device(at[-1]), copy=True) if at[-1] else x
         for x, at in zip(views, places, strict=True)
     ]
-    return Message(skeleton, [dense[x] if type(x) is int else _joined(dense, *x) for x in tensors], *flags)
+    return Message(
+        skeleton, [dense[x] if type(x) is int else _joined(dense, *x) for x in tensors], *map(list, flags)
+    )
+
+
+# The same few heads come in every step.
+_read_head = lru_cache(256)(json.loads)
+
+
+@lru_cache(256)
+def _head(*facts: Any) -> bytes:
+    return to_json(facts).encode()
 
 
 def _views(places: Sequence[Sequence[Any]], payload: Tensor, others: bytearray) -> Iterator[Tensor]:
@@ -122,7 +134,7 @@ def _views(places: Sequence[Sequence[Any]], payload: Tensor, others: bytearray) 
             yield tensor.set_(memory.untyped_storage(), start // dtype.itemsize, shape, strides)
 
 
-def _in_parts(x: Tensor, place: Callable[[Tensor], int]) -> list[Any]:
+def _in_parts(x: Tensor, place: Callable[[Tensor], int]) -> tuple[Any, ...]:
     """A sparse or jagged tensor, as `_joined` takes it."""
     about: Any = x.shape
     if x.layout == torch.jagged:
@@ -136,7 +148,7 @@ def _in_parts(x: Tensor, place: Callable[[Tensor], int]) -> list[Any]:
         parts = [x.crow_indices(), x.col_indices(), x.values()]
     else:
         parts = [x.ccol_indices(), x.row_indices(), x.values()]
-    return [str(x.layout), about, *map(place, parts)]
+    return str(x.layout), about, *map(place, parts)
 
 
 def _joined(dense: Sequence[Tensor], name: str, about: Any, *numbers: int) -> Tensor:

@@ -14,7 +14,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, count
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -32,6 +32,7 @@ _CONSTANTS: dict[str, Any] = {str(x): x for x in vars(torch).values() if type(x)
 _CONSTANTS |= {str(x): x for x in (..., list, dict, set, int, float)}
 _HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__del__")
 _BASES = (OrderedDict, dict, tuple, SimpleNamespace, object)
+_ONE_TENSOR = '\n{"tensor":0}'
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -48,6 +49,8 @@ Skeleton: TypeAlias = str | Pickled
 
 def take_apart(value: Any) -> tuple[Skeleton, list[Tensor]]:
     """The skeleton of a value, and its tensors, each once. Unlike a pytree, this sees into any class."""
+    if isinstance(value, Tensor):
+        return _ONE_TENSOR, [value]
     writer = _Writer()
     try:
         text = to_json(writer.write(value))
@@ -64,7 +67,7 @@ def take_apart(value: Any) -> tuple[Skeleton, list[Tensor]]:
 def put_together(skeleton: Skeleton, tensors: Sequence[Tensor]) -> Any:
     if isinstance(skeleton, Pickled):
         return _Unpickler(skeleton.data, tensors).load()
-    return json.loads(skeleton.partition("\n")[2], object_pairs_hook=partial(_read, tensors, {}))
+    return _read(_parsed(skeleton), tensors, {})
 
 
 def modules_of(skeleton: str) -> list[str]:
@@ -107,33 +110,48 @@ class _Writer:
         cls: Any = type(value)
         if cls in _PLAIN:
             return cls.__name__, _PLAIN[cls][0](value)
-        if cls in _TORCH_KINDS or ((isinstance(value, type) or value is ...) and str(value) in _CONSTANTS):
+        match _kind_of(cls):
+            case "record":
+                items = _flat(value) if isinstance(value, dict) else value if isinstance(value, tuple) else ()
+                attributes = getattr(value, "__dict__", None)
+                return "record", [self._name(cls), dict(attributes) if attributes else None, *items]
+            case "member" if value.name in cls.__members__:
+                return "member", [self._name(cls), value.name]
+            case "results":
+                return "results", [self._name(cls), *value]
+            case "node":
+                children, static, *_ = value.tree_flatten()
+                return "node", [self._name(cls), static, *children]
+        if (cls in _TORCH_KINDS or cls is type or value is ...) and str(value) in _CONSTANTS:
             return "constant", [str(value)]
         if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUmM":
             array = np.asarray(value)
             return "array", [array.dtype.str, array.shape if cls is np.ndarray else None, array.tobytes()]
-        if isinstance(value, type):
-            if _kind_of(value) and _find(value.__module__, value.__qualname__) is value:
-                self.modules[value.__module__] = None
-                return "class", [value.__module__, value.__qualname__]
-            raise _NotData
-        match _kind_of(cls):
-            case "member" if value.name in cls.__members__:
-                return "member", [cls, value.name]
-            case "results":
-                return "results", [cls, *value]
-            case "node":
-                children, static, *_ = value.tree_flatten()
-                return "node", [cls, static, *children]
-            case "record":
-                items = _flat(value) if isinstance(value, dict) else value if isinstance(value, tuple) else ()
-                return "record", [cls, dict(getattr(value, "__dict__", {})), *items]
+        if isinstance(value, type) and _kind_of(value):
+            return "class", [self._name(value)]
         raise _NotData
 
+    def _name(self, cls: type) -> str:
+        name = f"{cls.__module__}:{cls.__qualname__}"
+        if _find(name) is not cls:
+            raise _NotData
+        self.modules[cls.__module__] = None
+        return name
 
-def _read(tensors: Sequence[Tensor], named: dict[int, Any], node: list[tuple[str, Any]]) -> Any:
+
+@lru_cache(256)
+def _parsed(skeleton: str) -> Any:
+    """The same few skeletons come in every step, so each is parsed once."""
+    return json.loads(skeleton.partition("\n")[2], object_pairs_hook=tuple)
+
+
+def _read(node: Any, tensors: Sequence[Tensor], named: dict[int, Any]) -> Any:
+    if type(node) is not tuple:
+        return node
     kind, parts = node[0]
-    value = tensors[parts] if kind == "tensor" else named[parts] if kind == "same" else _BUILD[kind](parts)
+    if kind in ("tensor", "same"):
+        return tensors[parts] if kind == "tensor" else named[parts]
+    value = _BUILD[kind]([_read(part, tensors, named) if type(part) is tuple else part for part in parts])
     if len(node) > 1:
         named[node[1][1]] = value
     return value
@@ -169,41 +187,36 @@ def _kind_of(cls: type) -> str | None:
     return "record"
 
 
-def _find(module: str, name: str) -> Any:
+def _find(name: str) -> Any:
+    module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
-    for part in name.split("."):
+    for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)  # Looking up a lazy module's attribute imports.
     return found
 
 
-def _class(module: str, name: str) -> type:
-    if not isinstance(cls := _find(module, name), type) or not _kind_of(cls):
+def _class(name: str, *kinds: str) -> Any:
+    if not isinstance(cls := _find(name), type) or _kind_of(cls) not in kinds:
         raise ValueError(
-            f"a stage sent a {module}.{name}, which on this rank is not defined, or is not just its fields. "
+            f"a stage sent a {name}, which on this rank is not defined, or is not just its fields. "
             "Define or import it on every rank, before the pipeline runs"
         )
     return cls
 
 
-def _instance(kind: str, parts: list[Any]) -> Any:
-    cls, *rest = parts
-    if not isinstance(cls, type) or _kind_of(cls) != kind:
-        raise ValueError(f"a stage sent a {cls!r} as a {kind}, which it is not")
-    own: Any = cls
-    if kind != "record":
-        return own[rest[0]] if kind == "member" else own(rest) if kind == "results" else _node(own, *rest)
-    attributes, *items = rest
-    base: Any = next(base for base in _BASES if issubclass(cls, base))
-    value = base.__new__(cls, items) if base is tuple else base.__new__(cls)
-    for key, item in _pairs(items).items() if issubclass(base, dict) else ():
-        base.__setitem__(value, key, item)
+def _record(parts: list[Any]) -> Any:
+    name, attributes, *items = parts
+    cls = _class(name, "record")
+    if issubclass(cls, tuple):
+        value = tuple.__new__(cls, items)
+    else:
+        base: Any = next(base for base in _BASES if issubclass(cls, base))
+        value = base.__new__(cls)
+        for key, item in _pairs(items).items():
+            base.__setitem__(value, key, item)
     if attributes:
         vars(value).update(attributes)
     return value
-
-
-def _node(cls: Any, static: Any, *children: Any) -> Any:
-    return cls.tree_unflatten(static, children)
 
 
 def _array(dtype: str, shape: tuple[int, ...] | None, data: bytes) -> Any:
@@ -233,10 +246,13 @@ _PLAIN: dict[type, tuple[Callable[[Any], Iterable[Any]], Callable[[list[Any]], A
 }
 _BUILD: dict[str, Callable[[list[Any]], Any]] = {
     **{cls.__name__: build for cls, (_, build) in _PLAIN.items()},
-    **{kind: partial(_instance, kind) for kind in ("member", "results", "node", "record")},
+    "record": _record,
+    "member": lambda parts: _class(parts[0], "member")[parts[1]],
+    "results": lambda parts: _class(parts[0], "results")(parts[1:]),
+    "node": lambda parts: _class(parts[0], "node").tree_unflatten(parts[1], parts[2:]),
     "constant": lambda parts: _CONSTANTS[parts[0]],
     "array": lambda parts: _array(*parts),
-    "class": lambda parts: _class(*parts),
+    "class": lambda parts: _class(parts[0], "record", "member", "results", "node"),
 }
 
 

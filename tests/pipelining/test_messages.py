@@ -143,7 +143,7 @@ def test_a_users_own_objects_are_pickled():
 def test_data_names_no_class_but_a_record_and_imports_nothing(name):
     modules = set(sys.modules)
     with pytest.raises(ValueError, match="Define or import it on every rank"):
-        put_together("\n" + json.dumps({"record": [{"class": name}, {"dict": []}]}), [])
+        put_together("\n" + json.dumps({"record": [":".join(name), None]}), [])
     assert set(sys.modules) == modules
 
 
