@@ -88,7 +88,8 @@ def encode(message: Message, device: torch.device, room: int) -> tuple[bytes, Te
         target.copy_(tensor)
     is_pickled = isinstance(message.skeleton, Pickled)
     skeleton = message.skeleton.data if isinstance(message.skeleton, Pickled) else message.skeleton.encode()
-    head = _head(is_pickled, len(skeleton), *map(tuple, (places, tensors, *message[2:])))
+    flags = tuple(message.wants_gradient), tuple(message.is_read_only)
+    head = _head(is_pickled, len(skeleton), tuple(places), tuple(tensors), *flags)
     return b"".join([head, b"\n", skeleton, others]), payload, sizes[0]
 
 

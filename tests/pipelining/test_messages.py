@@ -247,8 +247,8 @@ def test_training_pipelines_and_checkpoints_unpickle_nothing(tmp_path):
 
         params = ps.shard(whole, backend.mesh(data=2), zero=3)
         tree, _ = ps.restore(folder, {"params": params, "state": opt.init(params)}, backend)
-        grad_fn = ps.value_and_grad(lambda p, x: token_loss(apply(p, x), x)[0], backend)
-        sharded, _ = grad_fn(tree["params"], ids.chunk(2)[backend.rank])
+        grad_fn = ps.value_and_grad(lambda p, x: token_loss(apply(p, x), x), backend, has_aux=True)
+        (sharded, _), _ = grad_fn(tree["params"], ids.chunk(2)[backend.rank])
         return piped, sharded
 
     def run(backend):
