@@ -1,5 +1,6 @@
 """Reading the files that FairScale wrote, directly or through AllenNLP. FairScale need not be installed."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -209,6 +210,8 @@ def _slot_value(slot: str, value: Any, path: str, outline: Outline) -> Any:
         if any(copy != value[0] for copy in value):
             raise ValueError(f"{slot} of {path!r} differs by rank, and torch.optim's state has room for one")
         return value[0]
+    if isinstance(value, Tensor) and value.shape == (math.prod(outline.shape(path)),):
+        return value.reshape(outline.shape(path))  # As a wrapper with flatten_parameters=False leaves it.
     if isinstance(value, Tensor) and value.shape != outline.shape(path):
         raise ValueError(
             f"{slot} of {path!r} has shape {tuple(value.shape)}, not {outline.shape(path)}: "

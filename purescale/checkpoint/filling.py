@@ -7,11 +7,14 @@ import optree
 import torch
 from torch import Tensor
 
+from purescale.checkpoint.counts import unfrozen
 from purescale.checkpoint.files import Reader
 from purescale.checkpoint.manifest import Scalar, Stored, describe
 from purescale.checkpoint.naming import NamedTree, is_within, names_in
 from purescale.checkpoint.omissions import left_over
 from purescale.comm import Backend
+from purescale.optim.slots import COUNT, LAGS
+from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, join
 from purescale.trees.ownership import empties_like, is_adoptable, release
 from purescale.trees.params import Params
@@ -27,6 +30,10 @@ class Filler:
         self._scalars: dict[str, Scalar] = {}
         self._sources: dict[str, tuple[str, Stored]] = {}
         self._tensors: dict[tuple[int, str], Tensor] = {}
+        self._unfrozen = {
+            path: unfrozen(like, reader.manifest, path) for path, node in like.nodes if isinstance(node, Lags)
+        }
+        self._zeros = {name for own in self._unfrozen.values() for names in own.values() for name in names}
         for path, node in like.nodes:
             self._match(path, node)
         if strict and (name := left_over(like, reader.manifest)) is not None:
@@ -38,14 +45,18 @@ class Filler:
         with torch.inference_mode(False), torch.no_grad():
             return self._like.rebuild(self._read(path, node, donate) for path, node in self._like.nodes)
 
-    def _match(self, path: str, like: Sharded | Params | Tensor | Scalar) -> None:
-        if isinstance(like, Sharded):
+    def _match(self, path: str, like: Sharded | Params | Lags | Tensor | Scalar) -> None:
+        if isinstance(like, Lags):
+            for name in (name for name in self._entries if is_within(name, path)):
+                self._match(name, 0)
+                self._like.names.add(name)
+        elif isinstance(like, Sharded):
             outline = like.layout.outline
             names = names_in(path, outline.structure)
             for bucket, leaf in bucket_leaves(like):
                 for entry in bucket.entries:
                     name = self._match_tensor(names[entry.path], outline.shape(entry.path), leaf.dtype)
-                    if len(self._entries[name].copies) > 1:
+                    if name not in self._zeros and len(self._entries[name].copies) > 1:
                         raise self._misfit(f"{name!r} differs by rank there, so it cannot be sharded here")
         elif isinstance(like, Params):
             for name, stored_names in names_in(path, like.structure).items():
@@ -59,6 +70,8 @@ class Filler:
             self._scalars[path] = value
 
     def _match_tensor(self, names: Sequence[str], shape: tuple[int, ...], dtype: torch.dtype) -> str:
+        if names[0] in self._zeros:
+            return names[0]
         name, stored = self._find(names)
         if not isinstance(stored, Stored) or (stored.shape, stored.dtype) != (shape, dtype):
             wanted = describe(Stored(dtype, shape))
@@ -66,7 +79,9 @@ class Filler:
         self._sources[names[0]] = name, stored
         return name
 
-    def _read(self, path: str, like: Sharded | Params | Tensor | Scalar, donate: bool) -> Any:
+    def _read(self, path: str, like: Sharded | Params | Lags | Tensor | Scalar, donate: bool) -> Any:
+        if isinstance(like, Lags):
+            return self._read_lags(path, like)
         if isinstance(like, Params):
             return like | {name: self._read_tensor(join(path, name), like[name], donate) for name in like}
         if isinstance(like, Tensor):
@@ -76,11 +91,26 @@ class Filler:
         leaves = self._allocate(like.leaves, donate)
         for (bucket, _), leaf in zip(bucket_leaves(like), leaves, strict=True):
             for piece in like.layout.pieces(bucket):
+                if join(path, piece.path) in self._zeros:
+                    leaf[piece.in_leaf].zero_()
+                    continue
                 name, stored = self._sources[join(path, piece.path)]
                 self._reader.read_into(leaf[piece.in_leaf], name, stored, piece.start)
         return Sharded(like.layout, leaves)
 
+    def _read_lags(self, path: str, like: Lags) -> Lags:
+        start = len(join(path, "_")) - 1
+        lags: dict[str, Any] = {name[start:]: x for name, x in self._scalars.items() if is_within(name, path)}
+        if self._unfrozen[path]:
+            count = self._read_tensor(
+                path.removesuffix(LAGS) + COUNT, torch.zeros((), dtype=torch.int64, device="cpu"), False
+            )
+            lags |= dict.fromkeys(self._unfrozen[path], int(count))
+        return Lags(lags, is_local=like.is_local)
+
     def _read_tensor(self, path: str, like: Tensor, donate: bool) -> Tensor:
+        if path in self._zeros:
+            return self._allocate([like], donate)[0].zero_()
         name, stored = self._sources[path]
         key = id(like), self._entries[name].names[0]
         if key not in self._tensors:  # Leaves that are one tensor both here and there stay one.

@@ -10,17 +10,21 @@ import torch
 from torch import Tensor
 
 from purescale.checkpoint.manifest import DTYPES, Scalar
+from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, join, walk
 from purescale.trees.params import Params, Structure
 from purescale.trees.sharded import Sharded, bucket_leaves
+from purescale.trees.unreached import Unreached
+
+_PLAIN = (Tensor, torch.nn.Parameter, Unreached)
 
 
 class NamedTree:
-    """A tree cut into nodes, each with its path: a `Sharded`, a `Params`, a tensor or a scalar."""
+    """A tree cut into nodes, each with its path: a `Sharded`, a `Params`, `Lags`, a tensor or a scalar."""
 
     def __init__(self, tree: PyTree) -> None:
         leaves, self._treespec = optree.tree_flatten(
-            tree, is_leaf=lambda node: isinstance(node, Sharded | Params), none_is_leaf=True
+            tree, is_leaf=lambda node: isinstance(node, Sharded | Params | Lags), none_is_leaf=True
         )
         self._numbered = self._treespec.unflatten(range(len(leaves)))
         places = list(walk(self._numbered))
@@ -69,6 +73,8 @@ def is_within(name: str, path: str) -> bool:
 
 
 def _all_names(path: str, node: Any) -> Iterator[str]:
+    if isinstance(node, Lags):  # Its names are those that the checkpoint has.
+        return
     if not isinstance(node, Sharded | Params):
         yield path
         return
@@ -77,7 +83,9 @@ def _all_names(path: str, node: Any) -> Iterator[str]:
         yield join(path, name)
 
 
-def _checked(path: str, node: Any) -> Sharded | Params | Tensor | Scalar:
+def _checked(path: str, node: Any) -> Sharded | Params | Lags | Tensor | Scalar:
+    if isinstance(node, Lags):
+        return node
     if isinstance(node, Sharded):
         for bucket, leaf in bucket_leaves(node):
             name = join(path, bucket.entries[0].path)
@@ -101,7 +109,7 @@ def _checked_tensor(name: str, leaf: Any) -> Tensor:
             f"{name!r} is a {type(leaf).__name__}, and a checkpoint holds only tensors, integers, floats, "
             "strings, booleans and None: convert it, for example with torch.from_numpy or json.dumps"
         )
-    if leaf.layout != torch.strided or leaf.is_nested or type(leaf) not in (Tensor, torch.nn.Parameter):
+    if leaf.layout != torch.strided or leaf.is_nested or type(leaf) not in _PLAIN:
         raise TypeError(f"{name!r} is a sparse or nested tensor, or a subclass: make it a plain, dense one")
     if leaf.dtype not in DTYPES.values():
         raise TypeError(f"{name!r} has type {leaf.dtype}, which is not stored: view it as integers")

@@ -14,6 +14,7 @@ from purescale.checkpoint.manifest import Entry, Scalar, Stored, decode_copy, en
 from purescale.checkpoint.naming import NamedTree, names_in
 from purescale.comm import Backend
 from purescale.comm.collectives import all_gather_json
+from purescale.trees.lags import Lags
 from purescale.trees.layout import Bucket, Layout
 from purescale.trees.outline import PyTree
 from purescale.trees.params import Params
@@ -64,7 +65,7 @@ class Holdings:
                     self._add_whole(names, node[name])
             elif isinstance(node, Tensor):
                 self._add_whole((path,), node)
-            else:
+            elif not isinstance(node, Lags):
                 self.claims[path] = Claim((path,), node, repr(encode_scalar(node)))
 
     def parts(self, entries: Sequence[Entry]) -> list[Part]:

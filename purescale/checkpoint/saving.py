@@ -10,6 +10,7 @@ import torch
 
 from purescale.checkpoint import committing, keeping
 from purescale.checkpoint.arguments import Location, as_count, checked_backend
+from purescale.checkpoint.counts import with_lags_as_numbers
 from purescale.checkpoint.folders import scan, step_path
 from purescale.checkpoint.manifest import Entry
 from purescale.checkpoint.planning import Holdings, Part, agree_on_entries
@@ -105,6 +106,7 @@ def _agree(
 ) -> tuple[Save, list[Part]]:
     """Check what all ranks want to save before anything is written, and share the writing out."""
     holdings: list[Holdings] = []
+    tree = with_lags_as_numbers(tree, backend)
 
     def describe() -> tuple[int, int | None]:
         backend.checks.require()

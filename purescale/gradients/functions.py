@@ -38,7 +38,8 @@ def value_and_grad(
     """Make `grad_fn(params, batch, *, key=None, loss_scale=None, buffers=None) -> loss, grads`.
 
     Every rank calls `grad_fn` with its own rows. The loss and gradients are those of the global batch, and
-    `grads` is laid out like `params`. A parameter that the loss did not use has a zero gradient.
+    `grads` is laid out like `params`. A parameter that no rank's loss reached has a gradient of zero,
+    which `step` skips.
 
     Random draws differ by rank and microbatch, and an integer `key` fixes them. With `loss_scale`, the
     backward pass is scaled and the gradients come back unscaled. With `buffers`, the loss function is
@@ -163,6 +164,8 @@ def _call(loss_fn: Callable[..., Any], weights: PyTree, buffers: PyTree, batch: 
 
 
 def _backward(session: Session, total: Tensor | None, seed: Tensor) -> None:
+    if total is not None:
+        session.reach.note(total)
     if total is None or total.grad_fn is None:
         return
     session.backward([total], [seed])

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from torch.autograd.graph import Node
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, Node
 
 
 def nodes_behind(roots: Iterable[Node]) -> Iterator[Node]:
@@ -15,6 +17,27 @@ def nodes_behind(roots: Iterable[Node]) -> Iterator[Node]:
             if child is not None and child not in seen:
                 seen.add(child)
                 pending.append(child)
+
+
+def function_inputs(outputs: Iterable[Tensor]) -> list[GradientEdge]:
+    """Edges to ask a gradient of, so that autograd runs each Function that leads to no weight that it sees.
+
+    Such a Function may reach some in a backward pass of its own, as a reversible layer does.
+    """
+    nodes = list(nodes_behind(x.grad_fn for x in outputs if x.grad_fn is not None))
+    parents: dict[Node | None, list[Node]] = {}
+    for node in nodes:
+        for child, _ in node.next_functions:
+            parents.setdefault(child, []).append(node)
+    pending = [node for node in nodes if node.name() == "_TapBackward"]
+    needed = set(pending)
+    while pending:
+        pending += (found := set(parents.get(pending.pop(), ())) - needed)
+        needed |= found
+    idle = [node for node in nodes if isinstance(node, BackwardCFunction) and node not in needed]
+    for node in idle:
+        refuse_reentrant(node)
+    return [GradientEdge(child, number) for node in idle for child, number in node.next_functions if child]
 
 
 def refuse_reentrant(node: Node) -> None:

@@ -12,6 +12,7 @@ from purescale.sharding.units import assign_units
 from purescale.trees.layout import Layout
 from purescale.trees.outline import Outline, PyTree
 from purescale.trees.sharded import Sharded, bucket_leaves
+from purescale.trees.unreached import unmarked, unused_in, with_marks
 
 
 def plain_layout(outline: Outline, tensors: dict[str, Tensor], backend: Backend) -> Layout:
@@ -50,8 +51,10 @@ def as_plain(grads: Sharded) -> PyTree:
     values = {
         entry.path: view.detach()
         for bucket, leaf in bucket_leaves(grads)
-        for entry, view in zip(bucket.entries, bucket.views(leaf), strict=True)
+        for entry, view in zip(bucket.entries, bucket.views(unmarked(leaf)), strict=True)
     }
+    if unused := unused_in(grads, ()):
+        values = with_marks(values, unused, sorted(values))
     return grads.layout.outline.build(values)
 
 

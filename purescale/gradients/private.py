@@ -36,11 +36,6 @@ def run_when_ready(node: Node) -> None:
     node._set_sequence_nr(2**63)  # type: ignore[attr-defined]
 
 
-def write_count(tensor: Tensor) -> int:
-    """How often the tensor or a view of it was written in place."""
-    return tensor._version
-
-
 def never_compile(function: Any) -> None:
     """Keep torch.compile out of a function and all that it calls.
 

@@ -17,13 +17,14 @@ _Steps = Iterator[Handle[None]]
 
 
 class Reducer:
-    """One call's gradients, by bucket. They are kept in the shards' own type, and travel in `reduce_dtype`.
+    """One call's gradients, by bucket. Sums are in float32 or wider, unless `reduce_dtype` says less.
 
     A gradient that fills a bucket is used where autograd left it, and copied only before a write.
     """
 
     def __init__(self, space: Workspace) -> None:
         self._space, self._buckets = space, space.layout.held
+        self._wide = space.sum_dtypes
         self._fresh: dict[int, Sequence[Tensor | None]] = {}  # As autograd gave them.
         self._local: dict[int, Tensor] = {}  # Flat, and this rank's alone.
         self._scattered: dict[int, Tensor] = {}  # This rank's slice, not yet summed over its copies.
@@ -31,7 +32,7 @@ class Reducer:
         self._claimed: set[int] = set()
         self._on_host: dict[int, Tensor] = {}  # Where offloaded totals will go.
         if space.link is not None:
-            forms = {i: ([b.chunk], b.dtype) for i, b in enumerate(self._buckets) if not b.frozen}
+            forms = {i: ([b.chunk], self._wide[i]) for i, b in enumerate(self._buckets) if not b.frozen}
             self._on_host = dict(zip(forms, space.link.host_buffers(list(forms.values())), strict=True))
         self._in_flight: deque[tuple[int, Handle[None], _Steps]] = deque()
         self._size_in_flight = 0
@@ -73,15 +74,17 @@ class Reducer:
         ]
         if padding := size - bucket.entries[-1].stop:
             parts.append(zeros(padding))
-        self._local[index] = torch.cat(parts, out=self._buffer(index, size, bucket.dtype))
+        self._local[index] = torch.cat(
+            parts, out=self._buffer(index, size, bucket.dtype)
+        )  # One term is exact.
 
     def local(self, index: int) -> Tensor:
         """The bucket's flat buffer, which the caller may add to."""
         if index in self._local:
-            self._local[index] = self._writable(index, self._local[index])
+            self._local[index] = self._writable(index, self._local[index], self._wide[index])
         else:
             size = self._space.padded_size(index)
-            self._local[index] = self._buffer(index, size, self._buckets[index].dtype).zero_()
+            self._local[index] = self._buffer(index, size, self._wide[index]).zero_()
         return self._local[index]
 
     def start(self, index: int, *, is_last: bool) -> bool:
@@ -116,6 +119,9 @@ class Reducer:
             for bucket, leaf in zip(self._buckets, leaves, strict=True):
                 if not bucket.frozen:
                     leaf.mul_(factor)
+        for index, bucket in enumerate(self._buckets):
+            if leaves[index].dtype is not bucket.dtype:
+                leaves[index] = leaves[index].to(bucket.dtype)
         return Sharded(space.layout, leaves)
 
     def _reduce(self, index: int, is_last: bool) -> _Steps:
@@ -172,6 +178,8 @@ class Reducer:
         layout = self._space.layout
         holders = {i: layout.devices(b) for i, b in enumerate(self._buckets) if not b.frozen and b.stages}
         pipe = along(self._space.backend, layout, ["pipe"])
+        for index in (index for index, devices in holders.items() if len(devices) > 1):
+            leaves[index] = leaves[index].to(self._wide[index])
         terms = {
             index: {device: torch.empty_like(leaves[index]) for device in devices}
             for index, devices in holders.items()
@@ -189,14 +197,15 @@ class Reducer:
         if index in sums:
             sums[index] = self._writable(index, sums[index]).add_(part)
         else:
-            sums[index] = part.to(self._buckets[index].dtype)
+            sums[index] = part.to(self._wide[index])
 
     def _on_wire(self, index: int, x: Tensor) -> Tensor:
-        dtype = self._space.layout.reduce_dtype if x.is_floating_point() else None
-        return x if dtype in (None, x.dtype) else self._buffer(index, len(x), dtype or x.dtype).copy_(x)
+        dtype = (self._space.layout.reduce_dtype if x.is_floating_point() else None) or self._wide[index]
+        return x if dtype is x.dtype else self._buffer(index, len(x), dtype).copy_(x)
 
-    def _writable(self, index: int, x: Tensor) -> Tensor:
-        return x if is_exclusive(x) else self._buffer(index, len(x), x.dtype).copy_(x)
+    def _writable(self, index: int, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or x.dtype
+        return x if dtype is x.dtype and is_exclusive(x) else self._buffer(index, len(x), dtype).copy_(x)
 
     def _buffer(self, index: int, size: int, dtype: torch.dtype) -> Tensor:
         """The first buffer that has the result's size and type becomes the result."""

@@ -37,6 +37,8 @@ class Sequencer:
         self._made: list[Transfer] = []
         self.useful: set[int] = set()
         """The turns whose transfer this rank had a use for."""
+        self.is_flagged = False
+        """After `settle`, whether any rank gave it a flag."""
 
     @property
     def is_past_plan(self) -> bool:
@@ -55,12 +57,12 @@ class Sequencer:
             if transfer == wanted:
                 return
 
-    def settle(self, wanted: Callable[[], Iterable[Transfer]]) -> list[Transfer]:
+    def settle(self, wanted: Callable[[], Iterable[Transfer]], *, flag: bool = False) -> list[Transfer]:
         """End the phase once no rank wants anything more, and return the plan for the next like it."""
         while not self.is_past_plan:
             self._make(self._plan[len(self._made)])
         while True:
-            transfer, any_needless = self._vote(next(iter(wanted()), None))
+            transfer, any_needless = self._vote(next(iter(wanted()), None), flag)
             if transfer is None:
                 break
             self._make(transfer)
@@ -74,9 +76,10 @@ class Sequencer:
         self._group.turns += 1
         self._start(transfer, len(self._made) - 1)
 
-    def _vote(self, wanted: Transfer | None) -> tuple[Transfer | None, bool]:
+    def _vote(self, wanted: Transfer | None, flag: bool = False) -> tuple[Transfer | None, bool]:
         code = -1 if wanted is None else 2 * wanted.number + wanted.is_gather
-        code, any_needless = self._largest([code, len(self.useful) < len(self._made)])
+        code, any_needless, is_flagged = self._largest([code, len(self.useful) < len(self._made), flag])
+        self.is_flagged = bool(is_flagged)
         return None if code < 0 else Transfer(code // 2, bool(code % 2)), bool(any_needless)
 
     def _largest(self, values: list[int]) -> list[int]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 from weakref import proxy
 
@@ -12,15 +14,19 @@ import torch
 from torch import Tensor
 
 from purescale.gradients.gathering import Streamer, gather
+from purescale.gradients.graphs import function_inputs
 from purescale.gradients.placeholders import Placeholder, written_error
-from purescale.gradients.private import run_when_ready, write_count
+from purescale.gradients.private import run_when_ready
+from purescale.gradients.reach import Reach, stray_backward
 from purescale.gradients.reducing import Reducer
 from purescale.gradients.sequencer import Sequencer, Transfer
 from purescale.gradients.workspace import Workspace
 from purescale.trees.layout import Bucket
 from purescale.trees.outline import Outline, PyTree
 from purescale.trees.params import Params
+from purescale.trees.private import write_count
 from purescale.trees.sharded import Sharded, bucket_leaves
+from purescale.trees.unreached import with_marks
 
 
 class Session:
@@ -46,8 +52,9 @@ class Session:
         self._open_stages = {stage for bucket, _ in pairs for stage in self._stages(bucket)}
         self.has_unused = False
         """Whether the latest `backward` left some trainable parameter without a gradient."""
-        self._reached = 0
-        self._trainable = sum(len(bucket.entries) for bucket, _ in pairs if not bucket.frozen)
+        self.reach, self._unseen = Reach(space), set[str]()
+        self._is_backward = False
+        self._has_peer_with_unused = False
         self.anchor = torch.zeros(0, device=space.backend.device, requires_grad=True)
         """Every weight's gradient leads here; a backward pass with it among its inputs hands them over."""
 
@@ -106,6 +113,7 @@ class Session:
         self._open_stages.difference_update(closes)
         has_gradients = reducer is not None and space.moves_gradients
         reduces = has_gradients and (bool(closes) or (backward and self._reduces_each))
+        self._is_backward = backward
         if streamer is None and not reduces:
             yield
             return
@@ -119,7 +127,9 @@ class Session:
             streamer.begin(sequencer, backward=backward, has_plan=plan is not None)
         sequencer.advance()
         yield
-        plan = sequencer.settle(self._wanted)
+        plan = sequencer.settle(self._wanted, flag=bool(self.reach.missing))
+        if reduces:
+            self._has_peer_with_unused = sequencer.is_flagged
         self._sequencer = None
         if name is not None:
             space.plans[key] = plan
@@ -137,12 +147,14 @@ class Session:
         retain_graph: bool = False,
     ) -> tuple[Tensor | None, ...]:
         """Add the weights' gradients to the sum, and return those of `inputs`. No `.grad` is written."""
-        self._reached = 0
-        grads = torch.autograd.grad(
-            outputs, [*inputs, self.anchor], cotangents, retain_graph=retain_graph, allow_unused=True
-        )
-        self.has_unused = self._reached < self._trainable
-        return grads[:-1]
+        space = self._space
+        self._unseen = set(space.trainable)
+        behind = function_inputs(outputs) if space.may_hide_weights else []
+        wanted: list[Any] = [*inputs, self.anchor, *behind]
+        grads = torch.autograd.grad(outputs, wanted, cotangents, retain_graph=retain_graph, allow_unused=True)
+        self.has_unused = bool(self._unseen)
+        space.may_hide_weights = self.has_unused or bool(behind)
+        return grads[: len(inputs)]
 
     def local_sum(self, index: int) -> Tensor:
         """A bucket's flat gradient on this rank, to add to in a backward phase. Keep no view of it."""
@@ -154,15 +166,21 @@ class Session:
         """Say that this phase will add no more to a bucket's `local_sum`, so that its reduction may start."""
         self._receive(index, ())
 
-    def finish(self, factor: Tensor | None = None) -> Sharded:
-        """The summed gradients times `factor`, laid out like the parameters."""
+    def finish(self, factor: Tensor | None = None, *, is_whole: bool = True) -> Sharded:
+        """The summed gradients times `factor`, laid out like the parameters, with the unreached ones marked.
+
+        With `is_whole`, the pipeline's other devices finish too.
+        """
         if self._reducer is None:
             raise ValueError("this session takes no gradients")
         if self._open_stages:
             with self.phase("the end", closes=sorted(self._open_stages)):
                 pass
         self._end()
-        return self._reducer.finish(factor)
+        grads = self._reducer.finish(factor)
+        unused = self.reach.unused(ask_rows=self._has_peer_with_unused, ask_devices=is_whole)
+        marked: Sharded = with_marks(grads, unused, ()) if unused else grads
+        return marked
 
     def close(self) -> None:
         """End a session that takes no gradients."""
@@ -202,7 +220,12 @@ class Session:
         reducer, sequencer = self._reducer, self._sequencer
         if reducer is None:
             return
-        self._reached += sum(grad is not None for grad in grads)
+        if grads:
+            paths = list(compress(self._space.paths[index], map(is_not, grads, repeat(None))))
+            if not self._is_backward:
+                raise stray_backward(repr(paths[0] if paths else self._space.paths[index][0]))
+            self.reach.missing.difference_update(paths)
+            self._unseen.difference_update(paths)
         reducer.receive(index, grads)
         if sequencer is not None and (self._reduces_each or self._is_closed(index)):
             sequencer.advance()

@@ -41,6 +41,14 @@ class Workspace:
         self.shard_groups = [self._group(layout.shard_axes(bucket)) for bucket in layout.held]
         self.copy_groups = [self._group(layout.copy_axes(bucket)) for bucket in layout.held]
         self.spans = [layout.span(bucket) for bucket in layout.held]
+        self.sum_dtypes = [torch.promote_types(bucket.dtype, torch.float32) for bucket in layout.held]
+        self.paths = [[entry.path for entry in bucket.entries] for bucket in layout.held]
+        self.trainable = [path for paths in self.paths for path in paths if path not in layout.outline.frozen]
+        self.has_ties = any(len(layout.devices(b)) > 1 and not b.frozen for b in layout.buckets)
+        self.may_hide_weights = True
+        """Whether to look for Functions whose own backward might reach weights, which takes time."""
+        self.has_reached = False
+        """Whether any call's loss has reached a weight."""
         members = defaultdict(list)
         for index, bucket in enumerate(layout.held):
             members[bucket.unit, bucket.stages].append(index)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from purescale.comm import Backend
-from purescale.optim.link import Clip, Link, Updated
+from purescale.optim.link import Clip, Link, Paths, Updated
 from purescale.optim.optimizer import Optimizer, optimizer_of
 from purescale.optim.rates import require
 from purescale.sharding import global_norm
@@ -39,7 +39,9 @@ class Clipper(Link):
     def init(self, params: PyTree) -> PyTree:
         return {}
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
         grads, clip = self.defer(grads, Clip(), backend)
         return clip.of(grads), state
 

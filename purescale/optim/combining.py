@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from purescale.comm import Backend
 from purescale.optim.clipping import Clipper
-from purescale.optim.link import Clip, Link, Pass, Updated, Visitor, choose
+from purescale.optim.link import Clip, Link, Pass, Paths, Updated, Visitor, choose
 from purescale.optim.optimizer import Optimizer, link_of, optimizer_of
-from purescale.optim.slots import COUNT, Share, Slots, recipe_of, split
+from purescale.optim.slots import COUNT, LAGS, Share, Slots, recipe_of, split
 from purescale.optim.views import is_like, leaves_of, named, part, paths_of, union, with_parts
 from purescale.trees.outline import Outline, PyTree, join, natural_order
 from purescale.trees.selectors import Selector, select_parameters
@@ -108,10 +108,12 @@ class Chain(Combination):
             recipe.append(Share(form, keys))
         return Slots(values, ("chain", tuple(recipe)))
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
         states = self._split(state)
         for index, link in enumerate(self.links):
-            grads, states[index] = link.update(grads, states[index], params, backend)
+            grads, states[index] = link.update(grads, states[index], params, backend, unused)
         return grads, self._join(state, states)
 
     def prepare(self, grads: PyTree, state: PyTree, params: PyTree, step: Pass) -> PyTree:
@@ -121,7 +123,9 @@ class Chain(Combination):
                 grads, clip = link.defer(grads, step.clip, step.backend)
                 step = step._replace(clip=clip)
                 continue
-            grads, new_state = link.update(step.clip.of(grads), states[index], params, step.backend)
+            grads, new_state = link.update(
+                step.clip.of(grads), states[index], params, step.backend, step.unused
+            )
             states[index] = choose(step.when, new_state, states[index])
             # The link may have kept its updates as state.
             step = step._replace(clip=Clip(), may_spoil_grads=False)
@@ -191,7 +195,7 @@ class Groups(Combination):
     """A resolved partition.
 
     Slots that are laid out like the parameters are shared between groups, each of which works on views of
-    its part. So is the count. The state is thus keyed as if one optimizer had made it.
+    its part. So are the counts. The state is thus keyed as if one optimizer had made it.
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
@@ -211,8 +215,8 @@ class Groups(Combination):
             for name in keys:
                 if name in alike:
                     shared[name].append(slots.pop(name))
-                elif name == COUNT and link.counts:
-                    values[COUNT] = slots[name]
+                elif link.counts and name in (COUNT, LAGS):
+                    values[name] = slots[name]
                 else:
                     keys[name] = f"{name}@{min(paths, key=natural_order)}"
                     values[keys[name]] = slots[name]
@@ -221,11 +225,13 @@ class Groups(Combination):
             values[name] = union(params, shared.pop(name))
         return Slots(values, ("partition", tuple(recipe)))
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
         parts = []
 
         def run(link: Link, own: PyTree, paths: frozenset[str]) -> PyTree:
-            updates, own = link.update(part(grads, paths), own, part(params, paths), backend)
+            updates, own = link.update(part(grads, paths), own, part(params, paths), backend, unused & paths)
             parts.append(updates)
             return own
 
@@ -234,11 +240,12 @@ class Groups(Combination):
 
     def prepare(self, grads: PyTree, state: PyTree, params: PyTree, step: Pass) -> PyTree:
         grads, params = named(grads), named(params)
-        return self._each(
-            state,
-            lambda link, own, paths: link.prepare(part(grads, paths), own, part(params, paths), step),
-            step,
-        )
+
+        def run(link: Link, own: PyTree, paths: frozenset[str]) -> PyTree:
+            here = step._replace(unused=step.unused & paths) if step.unused else step
+            return link.prepare(part(grads, paths), own, part(params, paths), here)
+
+        return self._each(state, run, step)
 
     def visit(self, state: PyTree, params: PyTree, visitor: Visitor) -> PyTree:
         return self._each(state, lambda link, own, paths: link.visit(own, part(params, paths), visitor))
@@ -252,6 +259,8 @@ class Groups(Combination):
         replaced = defaultdict(list)
         for (link, paths, _), share in zip(self._active, recipe, strict=True):
             views = {key: part(state[key], paths) if key in share.parts else state[key] for key in share.keys}
+            if LAGS in changes and LAGS in views:  # Each group adds its own to those of the groups before.
+                views[LAGS] = changes[LAGS]
             own = run(link, share.form.unflatten(views.values()), paths)
             for key, result in share.slots_in(own, link.name).items():
                 if result is not views[key] and key in share.parts:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import optree
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.optim import private, rates
-from purescale.optim.link import Clip, Pass, Updated
+from purescale.optim.link import Clip, Pass, Paths, Updated, choose
 from purescale.optim.rates import Scalar, rate_at
-from purescale.optim.rule import Rule
-from purescale.optim.slots import COUNT
+from purescale.optim.rule import Counts, Rule
+from purescale.optim.skipping import joined, runs
+from purescale.optim.slots import COUNT, LAGS
 from purescale.optim.views import leaves_of
 from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
@@ -92,37 +94,55 @@ class Elementwise(Rule):
         has_kernels = (like.is_cpu or like.is_cuda) and like.dtype in _FUSED_TYPES and not loses_digits
         return has_kernels and (self.fused or (tick.when is None and like.itemsize >= 4))
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
-        count, slots = self.read(state, params)
-        tick = Tick(count, rate_at(self.lr, count))
-        moved = [self._move_row(row, tick.to(row[0].device)) for row in _rows_of(params, grads, *slots)]
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
+        counts, slots = self.read(state, params)
+        lr = rate_at(self.lr, counts.total)
+
+        def move(row: Row, done: Scalar | None) -> Row:
+            if done is None:
+                return [torch.zeros_like(row[0]), *row[2:]]
+            return self._move_row(row, Tick(done, lr).to(row[0].device))
+
+        moved = [
+            [*map(joined, zip(*(move(*run) for run in leaf), strict=True))]
+            for leaf in _runs_of(counts, unused, params, grads, *slots)
+        ]
         treespec = optree.tree_structure(params)
         updates, *slots = (treespec.unflatten(row[i] for row in moved) for i in range(1 + len(slots)))
-        return updates, {COUNT: state[COUNT] + 1} | dict(zip(self.slots, slots, strict=True))
+        counted = {COUNT: state[COUNT] + 1, LAGS: counts.lags.plus(unused)}
+        return updates, counted | dict(zip(self.slots, slots, strict=True))
 
     def prepare(self, grads: PyTree, state: PyTree, params: PyTree, step: Pass) -> PyTree:
-        count, slots = self.read(state, params)
-        lr = rate_at(self.lr, count)
-        tick = Tick(count, float(lr) if isinstance(lr, Tensor) and rates.on_host(lr) else lr, step.when)
+        counts, slots = self.read(state, params)
+        lr = rate_at(self.lr, counts.total)
+        lr = float(lr) if isinstance(lr, Tensor) and rates.on_host(lr) else lr
         clip = step.clip
         if clip.scale is not None and rates.on_host(clip.scale) and clip.scale == 1:
             clip = clip._replace(scale=None)
         # The kernels read raw memory, and autograd may have left a sign to be applied later.
         plain = [grad.contiguous().resolve_neg() for grad in leaves_of(grads)]
         columns = [leaves_of(params), plain, *map(leaves_of, slots)]
-        for alike in _by_kind(columns):
-            here = tick.to(alike[0][0].device)
-            step.writes.append(partial(self._run_, alike, here, clip, step.may_spoil_grads))
+        for done, own in _by_count(counts, step.unused, params, columns):
+            for alike in _by_kind(own):
+                tick = Tick(done, lr, step.when).to(alike[0][0].device)
+                step.writes.append(partial(self._run_, alike, tick, clip, step.may_spoil_grads))
+        lags = choose(step.when, counts.lags.plus(step.unused), counts.lags) if step.unused else counts.lags
         # A condition on a GPU takes the count there: the host no longer knows it.
-        return {**state, COUNT: state[COUNT] + (1 if step.when is None else step.when)}
+        return {**state, COUNT: state[COUNT] + (1 if step.when is None else step.when), LAGS: lags}
 
-    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
-        return optree.tree_map(lambda *row: self._heading_of_row(row, count), *slots)
+    def headings(
+        self, counts: Counts, slots: list[PyTree], params: PyTree, backend: Backend | None
+    ) -> PyTree:
+        leaves = _runs_of(counts, frozenset(), *slots)
+        headings = (joined([self._heading_of_row(*run) for run in leaf]) for leaf in leaves)
+        return optree.tree_structure(params).unflatten(headings)
 
     def leap_(self, out: PyTree, state: PyTree, params: PyTree, backend: Backend | None, by: float) -> None:
-        count, slots = self.read(state, params)
-        distance = by * rate_at(self.lr, count)
-        for row in _rows_of(out, params, *slots):
+        counts, slots = self.read(state, params)
+        distance = by * rate_at(self.lr, counts.total)
+        for row, count in chain.from_iterable(_runs_of(counts, frozenset(), out, params, *slots)):
             pieces = (_pieces(x.contiguous(), _piece_size(x)) for x in row)
             for weight, param, *piece in zip(*pieces, strict=True):
                 torch.sub(param, self._heading_of_row(piece, count) * distance, out=weight)
@@ -174,8 +194,29 @@ class Elementwise(Rule):
         return _narrowed(self.heading([_widened(x) for x in row], count), row[0])
 
 
-def _rows_of(*trees: PyTree) -> Iterator[Row]:
-    return zip(*map(leaves_of, trees), strict=True)
+def _runs_of(counts: Counts, unused: Paths, *trees: PyTree) -> Iterator[list[tuple[Row, Any]]]:
+    """Each row of leaves, cut where counts differ. Each run comes with its count, or None if unused."""
+    rows = zip(*map(leaves_of, trees), strict=True)
+    if not unused and not counts.lags.names:
+        return ([(row, counts.total)] for row in rows)
+    return (
+        [([x[where] for x in row], None if cohort is None else counts.of(cohort)) for where, cohort in own]
+        for row, own in zip(rows, runs(trees[0], counts.cohorts(unused)), strict=True)
+    )
+
+
+def _by_count(
+    counts: Counts, unused: Paths, params: PyTree, columns: Sequence[Column]
+) -> list[tuple[Scalar, Sequence[Column]]]:
+    """Each count that used parameters have, with views of just those."""
+    if not unused and not counts.lags.names:
+        return [(counts.total, columns)]
+    cohorts = defaultdict(list)
+    for row, own in zip(zip(*columns, strict=True), runs(params, counts.cohorts(unused)), strict=True):
+        for where, cohort in own:
+            if cohort is not None:
+                cohorts[cohort].append(row if where is ... else [x[where] for x in row])
+    return [(counts.of(cohort), [*map(list, zip(*rows, strict=True))]) for cohort, rows in cohorts.items()]
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -14,9 +14,11 @@ from purescale.optim.combining import Chain, Groups
 from purescale.optim.link import Link
 from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rule import Rule
-from purescale.optim.slots import COUNT, fields_of
+from purescale.optim.slots import COUNT, LAGS, fields_of
 from purescale.optim.views import by_path, paths_of
 from purescale.sharding import unshard
+from purescale.sharding.joining import whole_lags
+from purescale.trees.lags import Lags
 from purescale.trees.outline import Outline, PyTree
 from purescale.trees.parts import describe
 from purescale.trees.sharded import Sharded
@@ -35,7 +37,7 @@ def flatten_state(
     """The state as the dict that torch.optim would have written: `{"state": ..., "param_groups": ...}`.
 
     Every rank calls it. Parameters are numbered group by group in registration order, a tied weight once.
-    The tensors are copies. As in torch, "state" is empty before the first update.
+    The tensors are copies. As in torch, a parameter has no entry before its first update.
 
     Args:
         to_rank: The one rank that gets the dict. The others get None.
@@ -48,18 +50,24 @@ def flatten_state(
         raise ValueError(f"to_rank must be from 0 to {size - 1}, not {to_rank}")
     entries: dict[str, dict[str, Any]] = defaultdict(dict)
     taken: set[tuple[str, str]] = set()
-    count = 0
+    count, is_told = 0, False
     for link, own, part in plan.link.members(state, plan.trainable(params)):
         fields, _ = keyed_fields(link, own, part, taken)
-        if isinstance(link, Rule) and not (count := int(own[COUNT])):
-            continue
+        counts = dict.fromkeys(paths_of(part), 1)  # Other optimizers' state is there from the start.
+        if isinstance(link, Rule):
+            count, lags = int(own[COUNT]), whole_lags(own[LAGS], backend).numbers()
+            counts = {path: count - lags.get(path, 0) for path in counts}
+            is_told |= link.namesake_counts and max(counts.values(), default=0) == count
         for field in fields:
+            if isinstance(link, Rule) and isinstance(field.value, Lags):
+                continue
             if not field.is_count:
                 for path, value in _whole_values(field, backend, to_rank, device).items():
-                    entries[path][field.key] = value
+                    if counts[path]:
+                        entries[path][field.key] = value
             elif isinstance(link, Rule) and link.namesake_counts:
-                scalars = {field.key: count} | link.torch_scalars(count)
-                for path in field.paths:
+                for path in filter(counts.get, field.paths):
+                    scalars = {field.key: counts[path]} | link.torch_scalars(counts[path])
                     entries[path] |= {key: _torch_scalar(value) for key, value in scalars.items()}
     if to_rank not in (None, rank):
         return None
@@ -71,9 +79,9 @@ def flatten_state(
         paths = {path: next(numbers) for path in members if include_frozen or path not in outline.frozen}
         numbered |= {number: entries[path] for path, number in paths.items() if path in entries}
         groups.append((rule.torch_options(count) if rule else {}) | {"params": list(paths.values())})
-    if not count or any(isinstance(link, Rule) and link.namesake_counts for link in plan.link.innermost()):
+    if not count or is_told:
         return {"state": numbered, "param_groups": groups}
-    # torch keeps no count for these. As an attribute it survives torch.save, and never goes stale in torch's
+    # No entry tells the count. As an attribute it survives torch.save, and never goes stale in torch's
     # optimizer, which would carry an extra key along unchanged.
     state_dict = OrderedDict(state=numbered, param_groups=groups)
     vars(state_dict)["updates"] = count
@@ -136,6 +144,8 @@ def _torch_scalar(value: float) -> Tensor:
 def _whole_values(
     field: Field, backend: Backend | None, to_rank: int | None, device: torch.device | str | None
 ) -> dict[str, Any]:
+    if isinstance(field.value, Lags):  # Of a built-in optimizer inside a user's.
+        return whole_lags(field.value, backend).numbers()
     if isinstance(field.value, Sharded):
         whole = unshard(field.value, backend, to_rank=to_rank, device=device)
         return {} if whole is None else by_path(whole)

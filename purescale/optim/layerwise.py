@@ -9,11 +9,12 @@ from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.optim.adaptive import Adam
-from purescale.optim.link import Link, Updated, times
+from purescale.optim.link import Link, Paths, Updated, times
 from purescale.optim.optimizer import Optimizer, optimizer_of
-from purescale.optim.rates import Rate, Scalar, rate_at, require
-from purescale.optim.rule import Rule
-from purescale.optim.slots import COUNT
+from purescale.optim.rates import Rate, rate_at, require
+from purescale.optim.rule import Counts, Rule
+from purescale.optim.skipping import kept_for, zero_for
+from purescale.optim.slots import COUNT, LAGS
 from purescale.optim.whole import Wholes, map_whole, scale_by_norms
 from purescale.trees.outline import Outline, PyTree
 
@@ -85,17 +86,25 @@ class Muon(Rule):
                 )
         return self
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
-        count, [buffers] = self.read(state, params)
-        lr = rate_at(self.lr, count)
-        ahead = buffers = optree.tree_map(lambda b, g: b.lerp(g, 1 - self.momentum), buffers, grads)
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
+        counts, [before] = self.read(state, params)
+        lr = rate_at(self.lr, counts.total)
+        ahead = buffers = optree.tree_map(lambda b, g: b.lerp(g, 1 - self.momentum), before, grads)
         if self.nesterov:
             ahead = optree.tree_map(lambda g, b: g.lerp(b, self.momentum), grads, buffers)
-        headings = self.headings(count, [ahead], params, backend)
+        headings = self.headings(counts, [ahead], params, backend)
         updates = optree.tree_map(lambda h, p: -lr * h.add(p, alpha=self.weight_decay), headings, params)
-        return _typed_like(params, updates), {COUNT: state[COUNT] + 1, "momentum_buffer": buffers}
+        return zero_for(unused, _typed_like(params, updates)), {
+            COUNT: state[COUNT] + 1,
+            LAGS: counts.lags.plus(unused),
+            "momentum_buffer": kept_for(unused, buffers, before, params),
+        }
 
-    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
+    def headings(
+        self, counts: Counts, slots: list[PyTree], params: PyTree, backend: Backend | None
+    ) -> PyTree:
         def iterate(_: str, wholes: Wholes) -> Wholes:
             x = wholes["matrix"]
             ortho = self._newton_schulz(x) if x.dim() == 2 else torch.stack([*map(self._newton_schulz, x)])
@@ -127,14 +136,18 @@ class Lamb(Rule):
 
     name, slots = "lamb", ("exp_avg", "exp_avg_sq")
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
-        lr = rate_at(self.lr, self.read(state, params)[0])
-        moves, state = self._adamw.update(grads, state, params, backend)
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
+        lr = rate_at(self.lr, self.read(state, params)[0].total)
+        moves, state = self._adamw.update(grads, state, params, backend, unused)
         moves = scale_by_norms(moves, params, _trust, backend)
         return _typed_like(params, times(lr, moves)), state
 
-    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
-        return scale_by_norms(self._adamw.headings(count, slots, params, backend), params, _trust, backend)
+    def headings(
+        self, counts: Counts, slots: list[PyTree], params: PyTree, backend: Backend | None
+    ) -> PyTree:
+        return scale_by_norms(self._adamw.headings(counts, slots, params, backend), params, _trust, backend)
 
     @property
     def _adamw(self) -> Adam:

@@ -12,12 +12,17 @@ from torch import Tensor
 from purescale.comm import Backend
 from purescale.optim import private
 from purescale.optim.rates import Scalar, rate_at
+from purescale.optim.skipping import kept_for, marks_on, zero_for
 from purescale.optim.views import checked_like, leaves_of
+from purescale.optim.watching import watched
 from purescale.trees.devices import to_device
+from purescale.trees.lags import Lags
 from purescale.trees.outline import Outline, PyTree
+from purescale.trees.unreached import unmarked
 
 Updated: TypeAlias = tuple[PyTree, PyTree]
 """The updates, and the next state."""
+Paths: TypeAlias = frozenset[str]
 Visitor: TypeAlias = Callable[["Link", PyTree, PyTree], PyTree]
 """Takes a link, its state and its parameters, and returns its new state."""
 
@@ -44,6 +49,7 @@ class Pass(NamedTuple):
     when: Tensor | None
     """Whether to move at all, if the host cannot know."""
     may_spoil_grads: bool
+    unused: Paths
     clip: Clip = Clip()
 
 
@@ -71,12 +77,15 @@ class Link:
     def init(self, params: PyTree) -> PyTree:
         raise NotImplementedError
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
+        """The parameters `unused` have gradients of zero. So are their updates, and their state stays."""
         raise NotImplementedError
 
     def prepare(self, grads: PyTree, state: PyTree, params: PyTree, step: Pass) -> PyTree:
         """Queue the writes that update `params` and `state`; return the state as it is after them."""
-        updates, new_state = self.update(step.clip.of(grads), state, params, step.backend)
+        updates, new_state = self.update(step.clip.of(grads), state, params, step.backend, step.unused)
         step.writes.append(partial(_add_, leaves_of(params), leaves_of(updates), step.when))
         return choose(step.when, new_state, state)
 
@@ -130,17 +139,25 @@ class Custom(Link):
         return replace(self, staged=True) if staged else self
 
     def init(self, params: PyTree) -> PyTree:
-        return self.init_fn(params)
+        with watched(f"{self.name}'s init", params, (), None, staged=self.staged, is_init=True):
+            return self.init_fn(params)
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
-        result = self.update_fn(grads, state, params, backend=None if self.staged else backend)
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
+        grads = marks_on(grads, unused)  # For any of our optimizers that it calls in turn.
+        with watched(f"{self.name}'s update", params, (grads, state), backend, staged=self.staged):
+            result = self.update_fn(grads, state, params, backend=None if self.staged else backend)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{self.name}'s update must return (updates, state), not {type(result).__name__}")
-        return checked_like(result[0], params, f"{self.name}'s updates", any_dtype=True), result[1]
+        updates, new_state = (optree.tree_map(unmarked, x) for x in result) if unused else result
+        updates = checked_like(updates, params, f"{self.name}'s updates", any_dtype=True)
+        return zero_for(unused, updates), kept_for(unused, new_state, state, params)
 
     def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
         assert self.direction_fn is not None
-        direction = self.direction_fn(state, params, backend=None if self.staged else backend)
+        with watched(f"{self.name}'s direction", params, state, backend, staged=self.staged):
+            direction = self.direction_fn(state, params, backend=None if self.staged else backend)
         direction = checked_like(direction, params, f"{self.name}'s direction", any_dtype=True)
         if not at_rate:
             return direction
@@ -157,12 +174,15 @@ def choose(when: Tensor | None, new: PyTree, old: PyTree) -> PyTree:
         return new
 
     def pick(new: Any, old: Any) -> Any:
+        if isinstance(new, Lags):
+            aligned = old.plus(frozenset(new.names), by=0)
+            return new.tree_unflatten(new.tree_flatten()[1], map(pick, leaves_of(new), leaves_of(aligned)))
         if isinstance(new, Tensor):
             device = new.device if when.is_cpu else when.device
             return torch.where(*(to_device(torch.as_tensor(x), device) for x in (when, new, old)))
         return new if new == old or when else old
 
-    return optree.tree_map(pick, new, old)
+    return optree.tree_map(pick, new, old, is_leaf=lambda node: isinstance(node, Lags))
 
 
 def _add_(params: list[Tensor], updates: list[Tensor], when: Tensor | None) -> None:

@@ -7,8 +7,9 @@ import optree
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.optim.link import Custom, Link
+from purescale.optim.link import Custom, Link, Paths
 from purescale.optim.rates import Scalar
+from purescale.optim.skipping import marks_off, marks_on
 from purescale.optim.views import (
     apart_from,
     arranged_like,
@@ -53,10 +54,10 @@ class Plan(NamedTuple):
             params = optree.tree_map(lambda param: param.new_zeros(()).expand(param.shape), params)
         return self.with_trainable(params, trainable)
 
-    def checked_grads(self, grads: PyTree, params: PyTree) -> PyTree:
-        """The gradients of the trainable parameters, once it is known that they fit."""
+    def checked_grads(self, grads: PyTree, params: PyTree) -> tuple[PyTree, Paths]:
+        """The trainable parameters' gradients, if they fit, and which are unused."""
         if not self.outline.frozen and not self.repeats:
-            return checked_like(grads, params, "the gradients")
+            return marks_off(checked_like(grads, params, "the gradients"))
         grads = arranged_like(grads, params, "the gradients")
         leaves = leaves_of(grads)
         for repeat, first in self.repeats:
@@ -65,7 +66,9 @@ class Plan(NamedTuple):
                     f"{self.outline.leaf_paths[first]!r} is at two leaves of the parameters, but has two "
                     "gradients. Make it one tied weight with ps.Params(tensors) before taking gradients"
                 )
-        return checked_like(self.trainable(grads), self.trainable(params), "the gradients")
+        grads, unused = marks_off(grads)
+        grads = checked_like(self.trainable(grads), self.trainable(params), "the gradients")
+        return grads, unused & self.outline.trainable
 
 
 class Optimizer:
@@ -74,8 +77,8 @@ class Optimizer:
     Args:
         init: `init(params) -> state`, any pytree.
         update: `update(grads, state, params, *, backend=None) -> updates, state`. Updates are added to the
-            parameters. On a sharded tree the leaves are flat slices, so anything but elementwise maths needs
-            `per_tensor`.
+            parameters. On a sharded tree the leaves are flat slices, so anything but elementwise maths
+            raises, and needs `per_tensor`.
         direction: `direction(state, params, *, backend=None)`, the step for each unit of rate that the state
             gives now. Only `predict_weights` needs it.
         rate: What `predict_weights` multiplies the direction by: a number, or a function of the state.
@@ -83,6 +86,7 @@ class Optimizer:
             that defines `update`.
 
     The three functions never see frozen parameters: if there are any, they get a tree of just the others.
+    What `update` returns for a parameter that the loss did not reach is dropped, state included.
     """
 
     def __init__(
@@ -109,9 +113,10 @@ class Optimizer:
     ) -> tuple[PyTree, PyTree]:
         """What to add to `params`, and the next state. `ps.step` does both, and faster."""
         plan = plan_for(self, params, backend)
-        result = plan.link.update(plan.checked_grads(grads, params), state, plan.trainable(params), backend)
+        plain, unused = plan.checked_grads(grads, params)
+        result = plan.link.update(plain, state, plan.trainable(params), backend, unused)
         updates, state = apart_from((grads, state, params), result)
-        return plan.with_zeros(params, updates), state
+        return marks_on(plan.with_zeros(params, updates), unused), state
 
     @property
     def direction(self) -> Callable[..., PyTree] | None:

@@ -1,25 +1,55 @@
 """What the built-in optimizers share: options, named slots, a count and a rate."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import optree
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.optim.link import Link, times
+from purescale.optim import rates
+from purescale.optim.link import Link, Paths, times
 from purescale.optim.rates import Rate, Scalar, check_rate, rate_at, read_count, require
-from purescale.optim.slots import COUNT
+from purescale.optim.slots import COUNT, LAGS
 from purescale.optim.views import checked_like
+from purescale.trees.devices import to_device
+from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree
+from purescale.trees.private import is_transformed
+from purescale.trees.sharded import Sharded
+
+Cohort: TypeAlias = int | str
+"""What parameters with one count have in common: their lag, or their path if only a GPU knows that."""
+
+
+class Counts(NamedTuple):
+    """The updates so far: the optimizer's, which rates read, and each parameter's own."""
+
+    total: Scalar
+    lags: Lags
+
+    def cohorts(self, unused: Paths = frozenset()) -> Callable[[str], Cohort | None]:
+        """Each parameter's cohort, or None if it is unused."""
+        lags = self.lags
+        is_known = not lags.names or (rates.on_host(lags.vector) and not is_transformed())
+        known: Mapping[str, Cohort] = lags.numbers() if is_known else {name: name for name in lags.names}
+        return lambda path: None if path in unused else known.get(path, 0)
+
+    def of(self, cohort: Cohort) -> Scalar:
+        if isinstance(cohort, int):
+            return self.total - cohort if cohort else self.total
+        lag = self.lags[cohort].double()
+        return self.total - (
+            to_device(lag, self.total.device) if isinstance(self.total, Tensor) and lag.is_cpu else lag
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Rule(Link):
-    """Its state is a dict of the count and one tree for each slot. Fields and slots have torch's names."""
+    """Its state is a dict of the counts and one tree for each slot. Fields and slots have torch's names."""
 
     lr: Rate
     weight_decay: float
@@ -34,14 +64,15 @@ class Rule(Link):
         for option in fields(self):
             value = getattr(self, option.name)
             if option.type is float:
-                require(option.name, value)
+                require(option.name, value := _number(value))
             elif option.type in (bool, int) and type(value) is not option.type:
                 raise TypeError(f"{option.name} must be of type {option.type.__name__}, not {value!r}")
             elif option.name == "betas":
                 if not isinstance(value, tuple | list) or len(value) != 2:
                     raise TypeError(f"betas must be two numbers, not {value!r}")
-                for index, beta in enumerate(value):
+                for index, beta in enumerate(value := tuple(map(_number, value))):
                     require(f"betas[{index}]", beta, below=1)
+            object.__setattr__(self, option.name, value)
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -51,32 +82,35 @@ class Rule(Link):
     def has_direction(self) -> bool:
         return "momentum_buffer" in self.slots or "exp_avg" in self.slots
 
-    def headings(self, count: Scalar, slots: list[PyTree], params: PyTree, backend: Backend | None) -> PyTree:
+    def headings(
+        self, counts: Counts, slots: list[PyTree], params: PyTree, backend: Backend | None
+    ) -> PyTree:
         """The direction of every parameter."""
         raise NotImplementedError
 
     def init(self, params: PyTree) -> PyTree:
         count = torch.zeros((), dtype=torch.int64, device="cpu")  # Rates read it without waiting for a GPU.
-        return {COUNT: count} | {slot: optree.tree_map(_zeros, params) for slot in self.slots}
+        lags = Lags({}, is_local=isinstance(params, Sharded) and params.layout.size("pipe") > 1)
+        return {COUNT: count, LAGS: lags} | {slot: optree.tree_map(_zeros, params) for slot in self.slots}
 
-    def read(self, state: PyTree, params: PyTree) -> tuple[Scalar, list[PyTree]]:
-        """The count and the slots of a state, once it is known that they fit."""
-        if not isinstance(state, Mapping) or set(state) != {COUNT, *self.slots}:
+    def read(self, state: PyTree, params: PyTree) -> tuple[Counts, list[PyTree]]:
+        """The counts and the slots of a state, once it is known that they fit."""
+        if not isinstance(state, Mapping) or set(state) != {COUNT, LAGS, *self.slots}:
             found = list(state)[:8] if isinstance(state, Mapping) else type(state).__name__
             raise ValueError(
-                f"this {self.name}'s state has the slots {[COUNT, *self.slots]}, but got {found}. "
+                f"this {self.name}'s state has the slots {[COUNT, LAGS, *self.slots]}, but got {found}. "
                 "Make the state with the same optimizer's init"
             )
         # A state that was cast to 16 bits as a whole would soon stop counting.
         if not isinstance(state[COUNT], Tensor) or state[COUNT].dim() or state[COUNT].itemsize < 4:
             raise ValueError(f"the slot {COUNT!r} must stay a scalar int64 tensor, but is {state[COUNT]!r}")
         slots = [checked_like(state[slot], params, f"the slot {slot!r}") for slot in self.slots]
-        return read_count(state[COUNT]), slots
+        return Counts(read_count(state[COUNT]), state[LAGS]), slots
 
     def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
-        count, slots = self.read(state, params)
-        headings = self.headings(count, slots, params, backend)
-        return times(rate_at(self.lr, count), headings) if at_rate else headings
+        counts, slots = self.read(state, params)
+        headings = self.headings(counts, slots, params, backend)
+        return times(rate_at(self.lr, counts.total), headings) if at_rate else headings
 
     def torch_options(self, count: int) -> dict[str, Any]:
         """The options as the namesake's parameter group lists them, with the rate of the next update."""
@@ -93,6 +127,12 @@ class Rule(Link):
 def is_built_in(link: Link) -> bool:
     """Whether no user's code runs, so that the state shares memory with nothing."""
     return all(isinstance(inner, Rule) or inner.stateless for inner in link.innermost())
+
+
+def _number(option: Any) -> Any:
+    """torch.optim also takes options as tensors."""
+    is_number = isinstance(option, Tensor) and option.numel() == 1 and not option.requires_grad
+    return option.item() if is_number else option
 
 
 def _zeros(param: Tensor) -> Tensor:

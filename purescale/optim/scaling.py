@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.optim.conditions import agreed
 from purescale.optim.rates import require
 from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
@@ -96,7 +97,7 @@ def all_finite(grads: PyTree, backend: Backend | None = None) -> Tensor:
         device = torch.device("cpu") if any(layout.offload for layout in layouts) else backend.device
     extremes = [extreme.to(device) for leaf in leaves for extreme in _extremes(leaf.detach())]
     finite = torch.stack([torch.zeros((), device=device), *extremes]).isfinite().all()
-    return finite if backend is None else backend.all_reduce((~finite).float()) == 0
+    return finite if backend is None else agreed(backend.all_reduce((~finite).float()) == 0, backend)
 
 
 def _is_inexact(leaf: Tensor) -> bool:

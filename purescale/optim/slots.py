@@ -7,6 +7,7 @@ import optree
 from torch import Tensor
 
 from purescale.optim.views import is_like, leaf_names
+from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree
 from purescale.trees.params import Params
 from purescale.trees.private import register_node
@@ -14,6 +15,10 @@ from purescale.trees.sharded import Sharded
 
 COUNT = "step"
 """The slot in which the built-in optimizers count their updates."""
+LAGS = "step_lag"
+"""The slot that says how far each parameter's own count is behind that."""
+MOMENTS = ("exp_avg", "exp_avg_sq", "grad_avg", "max_exp_avg_sq", "momentum_buffer", "square_avg")
+"""The built-in optimizers' other slots, which all start from zero."""
 
 
 class Slots(Mapping[str, PyTree]):
@@ -93,7 +98,7 @@ def split(state: PyTree, params: PyTree) -> tuple[optree.PyTreeSpec, dict[str, P
 
 
 def fields_of(state: PyTree, params: PyTree) -> tuple[list[tuple[str, PyTree, bool]], optree.PyTreeSpec]:
-    """Each tree of per-parameter values in a state, and each other leaf, as (name, value, is_tree)."""
+    """Each tree of per-parameter values in a state, and each other value, as (name, value, is_tree)."""
     one_tensor = isinstance(params, Tensor)
 
     def is_tree(node: PyTree) -> bool:
@@ -101,5 +106,5 @@ def fields_of(state: PyTree, params: PyTree) -> tuple[list[tuple[str, PyTree, bo
             return one_tensor and (node.shape, node.dtype) == (params.shape, params.dtype)
         return isinstance(node, Params | Sharded) or is_like(node, params)
 
-    nodes, treespec = optree.tree_flatten(state, is_leaf=is_tree)
+    nodes, treespec = optree.tree_flatten(state, is_leaf=lambda node: isinstance(node, Lags) or is_tree(node))
     return list(zip(leaf_names(treespec), nodes, map(is_tree, nodes), strict=True)), treespec

@@ -8,6 +8,7 @@ from purescale.optim.descent import Sgd
 from purescale.optim.optimizer import Optimizer, link_of, optimizer_of, plan_for
 from purescale.optim.slots import fields_of
 from purescale.optim.views import apart_from, part, with_parts
+from purescale.trees.lags import Lags, greatest
 from purescale.trees.outline import PyTree
 from purescale.trees.parts import describe
 
@@ -45,7 +46,13 @@ def join_states(opt: Optimizer, params: PyTree, state: PyTree, parts: Sequence[P
     fields, treespec = fields_of(state, plan_for(opt, params).trainable(params))
     columns = zip(*(treespec.flatten_up_to(own) for own in parts), strict=True)
     joined = [
-        with_parts(node, column) if is_tree else column[0]
+        with_parts(node, column) if is_tree else _joined(column)
         for (_, node, is_tree), column in zip(fields, columns, strict=True)
     ]
     return apart_from(state, treespec.unflatten(joined))
+
+
+def _joined(column: Sequence[PyTree]) -> PyTree:
+    if isinstance(column[0], Lags):
+        return greatest((lags.numbers() for lags in column), is_local=column[0].is_local)
+    return column[0]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.optim import rates
+from purescale.optim.conditions import checked_condition
 from purescale.optim.link import Link, Pass, choose
 from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rule import Rule, is_built_in
@@ -15,7 +16,6 @@ from purescale.optim.views import apart_from, is_traced, leaves_of
 from purescale.trees.outline import PyTree
 from purescale.trees.ownership import empties_like, is_adoptable, is_exclusive, release
 from purescale.trees.private import is_transformed
-from purescale.trees.sharded import Sharded
 
 
 def step(
@@ -30,23 +30,25 @@ def step(
 ) -> tuple[PyTree, PyTree]:
     """Take one optimizer step, and return the new parameters and state.
 
+    A parameter that no rank's loss reached is skipped, as torch.optim skips a gradient of None.
+
     Args:
         backend: Needed where the optimizer communicates on a sharded tree, as clipping by the norm does.
         donate: Update in place. This consumes `params`, `state` and `grads`: using them again raises.
             If the call itself raises, they are left as they were.
-        when: A boolean scalar, the same on every rank, such as `all_finite` gives. If it is false, the
-            weights, moments and count keep their values. It is read on the device.
+        when: A boolean scalar, such as `all_finite` gives. If it is false, the weights, moments and count
+            keep their values. It is read on the device. If it differs by rank, every rank raises.
 
     Without `donate` it is differentiable, and works under `torch.func.grad`, `vmap` and `jvp`. Gradients or
     a state that do not fit the parameters raise ValueError.
     """
     plan = plan_for(opt, params, backend)
-    link, weights, own_grads = plan.link, plan.trainable(params), plan.checked_grads(grads, params)
-    when = _checked_condition(when, weights)
+    link, weights, (own_grads, unused) = plan.link, plan.trainable(params), plan.checked_grads(grads, params)
+    when = None if when is None else checked_condition(when, params, backend)
     if is_transformed() and donate:
         raise ValueError("a step under torch.func cannot update in place: leave donate off")
     if not donate and is_traced((params, state, grads, _rates(link))):
-        updates, new_state = link.update(own_grads, state, weights, backend)
+        updates, new_state = link.update(own_grads, state, weights, backend, unused)
         moved = optree.tree_map(lambda weight, update: (weight + update).to(weight.dtype), weights, updates)
         moved, new_state = choose(when, (moved, new_state), (weights, state))
         return plan.with_trainable(params, moved), apart_from((params, state, grads), new_state)
@@ -56,7 +58,9 @@ def step(
         moved, new_state = _writable(weights, spared), _writable(state, spared)
         on_device = when is not None and not rates.on_host(when)
         if when is None or on_device or when:
-            this_pass = Pass([], backend, when if on_device else None, donate and _all_exclusive(own_grads))
+            this_pass = Pass(
+                [], backend, when if on_device else None, donate and _all_exclusive(own_grads), unused
+            )
             new_state = link.prepare(own_grads, new_state, moved, this_pass)
             if not is_built_in(link):
                 new_state = apart_from(grads, _unshared(new_state, moved))
@@ -102,16 +106,6 @@ def require_direction(link: Link) -> None:
 
 def _rates(link: Link) -> list[rates.Rate]:
     return [rule.lr for rule in link.innermost() if isinstance(rule, Rule)]
-
-
-def _checked_condition(when: Tensor | bool | None, params: PyTree) -> Tensor | None:
-    if when is None:
-        return None
-    when = torch.as_tensor(when)
-    if when.dtype != torch.bool or when.numel() != 1:
-        raise TypeError(f"when must be one boolean, not a {tuple(when.shape)} {when.dtype} tensor")
-    is_offloaded = when.is_cuda and isinstance(params, Sharded) and params.layout.offload
-    return (when.cpu() if is_offloaded else when).reshape(())
 
 
 def _writable(tree: PyTree, spared: set[int] | None) -> PyTree:

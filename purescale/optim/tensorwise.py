@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.modules.keys import fold_key, seeded
 from purescale.optim.combining import Chain, Partition
-from purescale.optim.link import Link, Updated
+from purescale.optim.link import Link, Paths, Updated
 from purescale.optim.optimizer import Optimizer, link_of, optimizer_of
 from purescale.optim.rule import Rule
 from purescale.optim.slots import Slots, recipe_of
 from purescale.optim.views import by_path, checked_like, device_of, leaf_names, part, paths_of
+from purescale.optim.watching import WholeReads, common_key
 from purescale.optim.whole import Wholes, map_whole
 from purescale.trees.layout import Bucket, Entry, Layout, Piece
 from purescale.trees.outline import Outline, PyTree
@@ -77,14 +80,22 @@ class PerTensor(Link):
         columns: dict[tuple[str, bool], Wholes] = defaultdict(dict)
         found = []
         for path, param, piece in _as_far_as_known(params):
-            leaves, treespec = optree.tree_flatten(self._inner.init(Params({path: param})))
+            with WholeReads() as reads:
+                if isinstance(params, Sharded) and path in _cut_paths(params.layout):
+                    reads.follow(param, False)
+                leaves, treespec = optree.tree_flatten(self._inner.init(Params({path: param})))
             places = []
             for name, leaf in zip(_slot_names(treespec, path), leaves, strict=True):
                 value = self._stored(leaf, name, param)
                 is_shaped = value.shape == param.shape and (value.dim() > 0 or value.dtype == param.dtype)
-                if piece is not None:
-                    value = value.reshape(-1)[piece.start : piece.stop].clone() if is_shaped else value
-                    self._require_known(value, name, path, piece, param)
+                is_mixed = reads.fact_of(leaf)
+                if reads.has_read or is_mixed or (is_mixed is not None and not is_shaped):
+                    raise ValueError(
+                        f"{self.name}'s init makes its state from all of {path!r}, but a rank has only a "
+                        f"slice of it. Start the slot {name!r} at zero, and fill it in the first update"
+                    )
+                if piece is not None and is_shaped:
+                    value = value.reshape(-1)[piece.start : piece.stop].clone()
                 columns[name, is_shaped][path] = value
                 places.append((name, is_shaped))
             found.append((path, treespec, places, tuple(not isinstance(leaf, Tensor) for leaf in leaves)))
@@ -99,12 +110,17 @@ class PerTensor(Link):
         )
         return Slots(values, ("per_tensor", forms))
 
-    def update(self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None) -> Updated:
-        forms = _checked_forms(state, params)
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
+    ) -> Updated:
+        forms, seed = _checked_forms(state, params), _seed_for(params, backend)
 
         def run(path: str, wholes: Wholes) -> Wholes:
-            form, param = forms[path], Params({path: wholes[_PARAM]})
-            updates, own = self._inner.update(Params({path: wholes[_GRAD]}), form.build(wholes), param, None)
+            if path in unused:
+                return wholes | {_RESULT: torch.zeros_like(wholes[_PARAM])}
+            form, param, grad = forms[path], Params({path: wholes[_PARAM]}), Params({path: wholes[_GRAD]})
+            with seeded(None if seed is None else fold_key(seed, path), param[path].device):
+                updates, own = self._inner.update(grad, form.build(wholes), param, None, frozenset())
             leaves, treespec = optree.tree_flatten(own)
             if treespec != form.treespec:
                 raise ValueError(
@@ -139,12 +155,21 @@ class PerTensor(Link):
             raise TypeError(f"under per_tensor a state holds tensors and numbers, but {name!r} is {leaf!r}")
         return torch.tensor(leaf, dtype=_NUMBER_TYPES[type(leaf)], device=param.device)
 
-    def _require_known(self, value: Tensor, name: str, path: str, piece: Piece, param: Tensor) -> None:
-        if 0 < piece.stop - piece.start < param.numel() and value.isnan().any():
-            raise ValueError(
-                f"{self.name}'s init makes the slot {name!r} from all of {path!r}, but a rank has only a "
-                "slice of it. Start the slot at zero, and fill it in the first update"
-            )
+
+def _seed_for(params: PyTree, backend: Backend | None) -> int | None:
+    """With one seed on all ranks, their tensors would get the same noise; with several, copies would part."""
+    if backend is None or backend.size == 1:
+        return None
+    layout = params.layout if isinstance(params, Sharded) else None
+    has_ties = layout is not None and any(len(layout.devices(bucket)) > 1 for bucket in layout.buckets)
+    return common_key(params, backend, None, across_devices=has_ties)
+
+
+@lru_cache(maxsize=64)
+def _cut_paths(layout: Layout) -> frozenset[str]:
+    """The parameters that not all of their holders have whole."""
+    cut = [b for b in layout.buckets if layout.size(*layout.shard_axes(b), *["expert"] * b.expert) > 1]
+    return frozenset(entry.path for bucket in cut for entry in bucket.entries)
 
 
 def _checked_forms(state: Slots, params: PyTree) -> dict[str, _Form]:

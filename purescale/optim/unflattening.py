@@ -1,7 +1,9 @@
 """From torch.optim's state dict to our state, in any layout."""
 
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import optree
@@ -11,15 +13,18 @@ from torch import Tensor
 from purescale.comm import Backend
 from purescale.optim.flattening import Field, ParamGroup, keyed_fields, param_groups
 from purescale.optim.link import Link
+from purescale.optim.numbering import ByPath, entries_of
 from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rates import require
 from purescale.optim.rule import Rule, is_built_in
 from purescale.optim.slots import COUNT
 from purescale.optim.source import Source
 from purescale.optim.views import by_path
-from purescale.trees.outline import Outline, PyTree
+from purescale.trees.dtypes import cast_in_range
+from purescale.trees.lags import Lags
+from purescale.trees.outline import PyTree
 from purescale.trees.parts import describe
-from purescale.trees.sharded import Sharded, local_pieces
+from purescale.trees.sharded import Sharded, bucket_leaves, local_pieces
 
 
 def unflatten_state(
@@ -30,19 +35,20 @@ def unflatten_state(
     *,
     step: int | None = None,
     allow_missing: bool = False,
+    new_options: bool = False,
 ) -> PyTree:
     """The state in a dict of `flatten_state`, torch.optim or FairScale's OSS, laid out like `params`.
 
-    With a backend, every rank calls it, and all but one may pass None. Hyperparameters come from `opt`, not
-    from the dict. Parameters are matched by "param_names" if the groups have them, else by their order.
+    With a backend, every rank calls it, and all but one may pass None. Parameters are matched by name if the
+    groups have names, else by their order. Each keeps its own count, and one with no entry starts afresh.
 
     Args:
-        step: The number of updates so far. It is needed if the entries disagree about it, or if the rate is
-            a function and the dict comes from an optimizer that keeps no count (SGD, Muon).
-        allow_missing: Start a parameter with no entry from zero moments. torch writes none for one that
-            never had a gradient.
+        step: The number of updates so far, which rates read; by default the greatest count. It is needed if
+            the rate is a function and the dict comes from an optimizer that keeps no count (SGD, Muon).
+        allow_missing: Start from zero a slot that the entries lack.
+        new_options: Go on with the rate and other options of `opt`, though the dict has others.
 
-    A missing, extra or misshapen entry raises ValueError, which names the parameter.
+    An entry or option that does not fit raises ValueError, which names the parameter.
     """
     plan = plan_for(opt, params, backend)
     if step is not None:
@@ -50,20 +56,25 @@ def unflatten_state(
     source = Source(state_dict, backend)
     outline = describe(params)
     groups = list(param_groups(plan.link, outline))
-    entries = _entries(source.contents, groups, outline)
-    count = _count(source, entries, groups) if step is None else step
+    entries, options = entries_of(source.contents, groups, outline)
+    count = _count(source, entries, options, groups) if step is None else step
     taken: set[tuple[str, str]] = set()
 
     def load(link: Link, fresh: PyTree, part: PyTree) -> PyTree:
         fields, treespec = keyed_fields(link, fresh, part, taken)
         if isinstance(link, Rule):
             taken.update((path, key) for key in link.torch_scalars(0) for path in fields[0].paths)
-        # Before the first update, torch has no entries.
-        optional = allow_missing or (isinstance(link, Rule) and not any(entries.values()))
-        return treespec.unflatten(
-            torch.full_like(field.value, count) if field.is_count else _read(field, entries, source, optional)
-            for field in fields
-        )
+
+        def read(field: Field) -> PyTree:
+            if isinstance(field.value, Lags):
+                lags = _lags(link, field, fields, entries, count)
+                kept = field.value.numbers() | {path: lag for path, lag in lags.items() if lag}
+                return Lags(kept, is_local=field.value.is_local)
+            if field.is_count:
+                return torch.full_like(field.value, count)
+            return _read(field, entries, source, allow_missing)
+
+        return treespec.unflatten(map(read, fields))
 
     state = opt.init(params)
     if not is_built_in(plan.link):
@@ -77,70 +88,23 @@ def unflatten_state(
                 f"the state dict has {extra[0]!r} for {path!r}, which this optimizer does not keep. "
                 "Use the optimizer and options that wrote it"
             )
+    if not new_options:
+        _require_same_options(groups, options, count)
     return state
 
 
-def _entries(state_dict: Any, groups: Sequence[ParamGroup], outline: Outline) -> dict[str, dict[str, Any]]:
-    """What the dict holds for each trainable parameter."""
-    numbers = dict(_numbers(state_dict["param_groups"], groups, outline))
-    # Through JSON, the numbers come back as strings.
-    saved = {str(number): entry for number, entry in state_dict["state"].items()}
-    if stray := sorted(set(saved).difference(map(str, numbers.values()))):
-        raise ValueError(f"the state dict has an entry {stray[0]}, which is in none of its param_groups")
-    return {
-        path: {
-            key: value for key, value in saved.get(str(numbers.get(path)), {}).items() if value is not None
-        }
-        for path in outline.paths
-        if path not in outline.frozen
-    }
-
-
-def _numbers(
-    theirs: Sequence[Any], ours: Sequence[ParamGroup], outline: Outline
-) -> Iterator[tuple[str, Any]]:
-    if theirs and all("param_names" in group for group in theirs):
-        for group in theirs:
-            for name, number in zip(group["param_names"], group["params"], strict=True):
-                if name not in outline.structure.positions:
-                    raise ValueError(f"the state dict names {name!r}, which is not among the parameters")
-                yield outline.first_name(name), number
-        return
-    members = [list(outline.paths)] if len(theirs) == 1 else [group.paths for group in ours]
-    if len(theirs) != len(members):
-        raise ValueError(
-            f"the state dict has {len(theirs)} param_groups, but this optimizer has {len(ours)}. "
-            "Make the same groups, in the same order, with ps.optim.partition"
-        )
-    for index, (group, paths) in enumerate(zip(theirs, members, strict=True)):
-        if len(group["params"]) != len(paths):
-            paths = [path for path in paths if path not in outline.frozen]
-        if len(group["params"]) != len(paths):
-            raise ValueError(
-                f"group {index} of the state dict has {len(group['params'])} parameters, but here it has "
-                f"{len(paths)} that train, from {paths[:1]} to {paths[-1:]}. Use the same model and groups"
-            )
-        yield from zip(paths, group["params"], strict=True)
-
-
-def _count(source: Source, entries: dict[str, dict[str, Any]], groups: Sequence[ParamGroup]) -> int:
+def _count(source: Source, entries: ByPath, options: ByPath, groups: Sequence[ParamGroup]) -> int:
     counted = [path for rule, paths in groups if rule and rule.namesake_counts for path in paths]
-    counts = {int(entries[path][COUNT]): path for path in counted if COUNT in entries.get(path, ())}
-    if len(counts) > 1:
-        (low, behind), (high, ahead) = min(counts.items()), max(counts.items())
-        raise ValueError(
-            f"{behind!r} has had {low} updates and {ahead!r} {high}, but all parameters share one count. "
-            f"Pass step={high} to go on from there"
-        )
+    counts = [int(entries[path][COUNT]) for path in counted if COUNT in entries.get(path, ())]
     if counts or source.updates is not None:
-        return int(next(iter(counts), source.updates))  # type: ignore[arg-type]
+        return max(counts) if source.updates is None else int(source.updates)
     if uncounted := [path for path in counted if entries.get(path)]:
         raise ValueError(f"the state dict has no {COUNT!r} for {uncounted[0]!r}. Was it this optimizer's?")
     has_moved = any(entries.values())
-    for (rule, _), theirs in zip(groups, source.contents["param_groups"], strict=False):
+    for rule, paths in groups:
         if rule and callable(rule.lr) and not rule.namesake_counts:
-            at_start = math.isclose(theirs.get("lr", math.nan), rule.torch_options(0)["lr"])
-            if has_moved or not at_start:
+            theirs = next((options[path].get("lr") for path in paths if path in options), None)
+            if has_moved or not _is_same(theirs, rule.torch_options(0)["lr"]):
                 raise ValueError(
                     f"torch keeps no count for {rule.name}, and your rate depends on it. "
                     "Pass step=, the number of updates so far"
@@ -148,13 +112,59 @@ def _count(source: Source, entries: dict[str, dict[str, Any]], groups: Sequence[
     return int(has_moved)
 
 
-def _read(field: Field, entries: dict[str, dict[str, Any]], source: Source, optional: bool) -> PyTree:
+def _lags(link: Link, field: Field, fields: Sequence[Field], entries: ByPath, count: int) -> dict[str, int]:
+    if not isinstance(link, Rule):
+        return {path: entries[path].get(field.key, 0) for path in field.paths}
+    key = next(other.key for other in fields if other.is_count)
+    # Where torch keeps no count, all that matters is whether a parameter has had an update.
+    return {
+        path: count - int(entries[path].get(key, count if entries[path] or not link.slots else 0))
+        for path in field.paths
+    }
+
+
+def _require_same_options(groups: Sequence[ParamGroup], options: ByPath, count: int) -> None:
+    """torch.optim would take them from the dict, as a scheduler left them."""
+    for rule, paths in groups:
+        if rule is None:
+            continue
+        ours = rule.torch_options(count)
+        # A loop may set the rate before each update, or after it.
+        rates = [ours["lr"], rule.torch_options(max(count - 1, 0))["lr"]]
+        names = [field.name for field in dataclasses.fields(rule) if field.name in ours]
+        idle = {"lr": callable(rule.lr) and not count, "decoupled_weight_decay": not rule.weight_decay}
+        for theirs, path in {id(options[p]): (options[p], p) for p in paths[::-1] if p in options}.values():
+            for name in (name for name in names if name in theirs and not idle.get(name)):
+                if not any(_is_same(theirs[name], x) for x in (rates if name == "lr" else [ours[name]])):
+                    raise ValueError(
+                        f"the state dict has {name}={_plain(theirs[name])} for {path!r}, but after {count} "
+                        f"updates this {rule.name} has {ours[name]}. Give it {name}={_plain(theirs[name])} "
+                        "or the same schedule. To change it on purpose, pass new_options=True"
+                    )
+
+
+def _plain(option: Any) -> Any:
+    if isinstance(option, list | tuple):
+        return tuple(map(_plain, option))
+    return option.item() if isinstance(option, Tensor) else option
+
+
+def _is_same(theirs: Any, ours: Any) -> bool:
+    theirs = _plain(theirs)
+    if isinstance(theirs, tuple) and isinstance(ours, list | tuple):
+        return len(theirs) == len(ours) and all(map(_is_same, theirs, ours))
+    if isinstance(theirs, Real) and isinstance(ours, Real):
+        return math.isclose(theirs, ours, rel_tol=1e-6, abs_tol=1e-30)  # It may have been a float32.
+    return bool(theirs == ours)
+
+
+def _read(field: Field, entries: ByPath, source: Source, optional: bool) -> PyTree:
     saved = {path: entries[path][field.key] for path in field.paths if field.key in entries[path]}
-    if not optional and (missing := [path for path in field.paths if path not in saved]):
-        hint = (
-            "Use the same options" if entries[missing[0]] else "Pass allow_missing=True to start it at zero"
+    if not optional and (missing := [path for path in field.paths if entries[path] and path not in saved]):
+        raise ValueError(
+            f"the state dict has no {field.key!r} for {missing[0]!r}. "
+            "Use the options that wrote it, or pass allow_missing=True to start it at zero"
         )
-        raise ValueError(f"the state dict has no {field.key!r} for {missing[0]!r}. {hint}")
     if field.is_tree:
         return _fill(field, saved, source)
     if not saved:
@@ -168,20 +178,24 @@ def _read(field: Field, entries: dict[str, dict[str, Any]], source: Source, opti
 def _fill(field: Field, saved: dict[str, Any], source: Source) -> PyTree:
     tree = field.value
     if isinstance(tree, Sharded):
-        shapes = {path: tree.layout.outline.shape(path) for path in saved}
+        # Every rank checks each tensor. For another device's, it knows only the parameter's type.
+        dtypes = {e.path: leaf.dtype for bucket, leaf in bucket_leaves(tree) for e in bucket.entries}
+        outline = tree.layout.outline
+        forms = {path: (outline.shape(path), dtypes.get(path, outline.dtype(path))) for path in saved}
         targets = {piece.path: (values, piece.start, piece.stop) for _, piece, values in local_pieces(tree)}
     else:
-        shapes = {path: tuple(leaf.shape) for path, leaf in by_path(tree).items()}
+        forms = {path: (tuple(leaf.shape), leaf.dtype) for path, leaf in by_path(tree).items()}
         targets = {path: (leaf, 0, leaf.numel()) for path, leaf in by_path(tree).items()}
     # Sorted, since ranks may have registered their parameters in different orders.
     for path in sorted(saved):
         value = torch.as_tensor(saved[path])
-        if tuple(value.shape) != shapes[path]:
+        shape, dtype = forms[path]
+        if tuple(value.shape) != shape:
             raise ValueError(
                 f"the state dict's {field.key!r} for {path!r} has the shape {tuple(value.shape)}, not "
-                f"{shapes[path]}. Are the parameters and groups in the order that wrote it?"
+                f"{shape}. Are the parameters and groups in the order that wrote it?"
             )
-        value = source.read(value)
+        value = cast_in_range(source.read(value), dtype, f"the state dict's {field.key!r} for {path!r}")
         if path in targets:
             target, start, stop = targets[path]
             target.copy_(value.reshape(-1)[start:stop].view(target.shape))

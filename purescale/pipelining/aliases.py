@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from purescale.gradients.private import write_count
+from purescale.trees.private import write_count
 
 
 class ReadOnly:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from purescale.gradients.gathering import gather
 from purescale.gradients.placeholders import Placeholder
+from purescale.gradients.reach import Reach
 from purescale.gradients.session import Session
 from purescale.gradients.workspace import Workspace
 from purescale.optim import Optimizer, predict_weights, step
@@ -48,6 +49,7 @@ class MovingWeights:
         _require_suited(policy, opt, params, self._steps)
         own = [stage for stage, device in enumerate(schedule.placement) if device == setting.pipe.rank]
         self._given: PyTree = (opt, params, state) if len(own) > 1 else None
+        self._reach = Reach(space_for(layout))
         self._stages = {}
         for stage in own:
             trees: PyTree = params, state
@@ -89,7 +91,11 @@ class MovingWeights:
 
     def result(self) -> tuple[Sharded, PyTree]:
         """The parameters and state, laid out as they came."""
-        stages = list(self._stages.values())
+        stages, reach = list(self._stages.values()), self._reach
+        for stage in stages:
+            reach.missing -= set(stage.params.layout.outline.paths) - stage.reach.missing
+            reach.is_astray |= stage.reach.is_astray
+        reach.require_any()
         if self._given is None:
             return stages[0].params, stages[0].state
         opt, params, state = self._given
@@ -120,6 +126,8 @@ class _Stage:
         self.params, self.state = params, state
         self.shown: list[Tensor] = []
         self._opt, self._space = opt, space
+        self.reach = Reach(space)
+        """Over all updates."""
         self._ahead: dict[float, list[Tensor]] = {}
         weights = {}
         for index, bucket in enumerate(params.layout.held):
@@ -144,7 +152,9 @@ class _Stage:
         return self._ahead[steps]
 
     def update(self, factor: Tensor | None) -> None:
-        grads = self.leaves.session.finish(factor)
+        grads = self.leaves.session.finish(factor, is_whole=False)
+        self.reach.missing &= self.leaves.session.reach.missing
+        self.reach.is_astray |= self.leaves.session.reach.is_astray
         self._ahead.clear()
         self.shown.clear()
         backend = self._space.backend

@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from purescale.gradients.graphs import nodes_behind
 from purescale.gradients.holders import batch_tensors
 from purescale.gradients.placeholders import materialise
+from purescale.gradients.reach import stray_backward
 from purescale.pipelining.aliases import ReadOnly, sharing
 from purescale.pipelining.hooks import require_unhooked, require_unused
 from purescale.pipelining.leaves import Leaves
@@ -86,6 +87,10 @@ class Graph:
         """The message that carries the stage's output."""
         for given in self._given:
             given.require_unwritten()
+        if strays := self._leaves.with_gradients():
+            raise stray_backward(repr(strays[0]))
+        if any(grad is not None for grad in self._input_grads):
+            raise stray_backward("the weights of an earlier stage")
         self._leaves.may_meet_hooks |= hooks_made() != self._hooks_before
         self._watched = [place for place, tensor in enumerate(self._entered) if is_watched(tensor)]
         skeleton, tensors = take_apart(output)
@@ -106,7 +111,9 @@ class Graph:
         self._check_hooks([self._edges[place] for place in grads.watched])
         roots = [pair for pair in zip(self._edges, grads.values, strict=False) if pair[1] is not None]
         self._edges, self._entrances = [], []
-        terms, others = find_terms([edge.node for edge, _ in roots], leaves.paths, leaves.may_meet_hooks)
+        terms, others, functions = find_terms(
+            [edge.node for edge, _ in roots], leaves.paths, leaves.may_meet_hooks
+        )
         # Biases wait too, or a unit would be reduced once for each half.
         later = set() if is_whole else {path for path in others if leaves.weights[path].dim() < 2}
         later.update(() if is_whole else (term.path for term in terms))
@@ -131,7 +138,7 @@ class Graph:
 
         leaves.expect(path for path in (*others, *(term.path for term in terms)) if path not in later)
         inputs: list[Any] = [*self._anchors, *(leaves.weights[path] for path in others)]
-        inputs += [GradientEdge(term.node, 0) for term in terms]
+        inputs += [GradientEdge(node, 0) for node in (*functions, *(term.node for term in terms))]
         with ExitStack() as hooks:
             for path in others:
                 hook = partial(on_weight_grad, path)
@@ -142,6 +149,8 @@ class Graph:
             if roots and inputs:
                 edges, cotangents = zip(*roots, strict=True)
                 torch.autograd.backward(edges, cotangents, inputs=inputs)
+        for path in leaves.with_gradients():  # From a backward pass inside a Function's own.
+            on_weight_grad(path, leaves.weights[path])
         input_grads = list(self._input_grads)
         self._input_grads.clear()
         return Gradients(input_grads, self._watched)

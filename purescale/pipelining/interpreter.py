@@ -152,6 +152,7 @@ class Interpreter:
             if runs and is_last:
                 loss = setting.loss_fn(output, graph.lend(batch[index]))
                 output = self._tally(update).add(loss, lambda: batch.rows(index))
+                leaves.session.reach.note(output)
             message = graph.leave(output, self._own_buffers.get(stage, {}).values())
         if torch.is_grad_enabled():
             self._graphs[stage, number] = graph

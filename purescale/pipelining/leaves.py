@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import cast
 
 import torch
@@ -43,6 +45,12 @@ class Leaves:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
         return is_plain and tensor.untyped_storage().data_ptr() in self._memories
 
+    def with_gradients(self) -> list[str]:
+        """The weights that autograd has left a gradient on."""
+        return list(
+            compress(self.weights, map(is_not, map(attrgetter("grad"), self.weights.values()), repeat(None)))
+        )
+
     def named(self, names: tuple[str, ...]) -> Params:
         """What a stage with these names sees."""
         if names not in self._named:
@@ -66,6 +74,7 @@ class Leaves:
     def add(self, path: str, add: Callable[[Tensor], object]) -> None:
         """Have `add` add to this weight's gradient in place."""
         index, entry = self._places[path]
+        self.session.reach.missing.discard(path)
         add(entry.view(self.session.local_sum(index)))
         self._expected[index] -= 1
         if not self._expected[index]:

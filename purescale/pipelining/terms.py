@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from purescale.gradients.graphs import refuse_reentrant
@@ -40,12 +41,13 @@ _Found: TypeAlias = Iterator[tuple[int, Term, list[Node]]]
 
 def find_terms(
     roots: Iterable[Node], paths: Mapping[int, str], may_meet_hooks: bool
-) -> tuple[list[Term], set[str]]:
+) -> tuple[list[Term], set[str], list[Node]]:
     """The terms of the weights that have nothing but terms, and the other weights that the graph reaches.
 
+    Third come the graph's Functions, which may reach weights in a backward pass of their own.
     `paths` gives each weight's path by its `id`. A gradient that a hook is to see is left to autograd.
     """
-    terms, others = [], set()
+    terms, others, functions = [], set(), list[Node]()
     pending = list(dict.fromkeys(roots))
     seen = set(pending)
     while pending:
@@ -65,11 +67,13 @@ def find_terms(
                     terms.append(term)
                     del inputs[place]
                     break
+        elif node.__class__.__base__ is BackwardCFunction:
+            functions.append(node)
         for child in inputs:
             if child is not None and child not in seen:
                 seen.add(child)
                 pending.append(child)
-    return [term for term in terms if term.path not in others], others
+    return [term for term in terms if term.path not in others], others, functions
 
 
 def _product(node: Node, inputs: list[Node | None], paths: Mapping[int, str]) -> _Found:

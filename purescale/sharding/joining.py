@@ -11,9 +11,11 @@ from purescale.comm.collectives import all_gather_json
 from purescale.comm.differentiable import linear_map
 from purescale.sharding.axes import require_fit
 from purescale.trees.dtypes import dtype_named, name_of
+from purescale.trees.lags import Lags, greatest
 from purescale.trees.layout import Bucket, Layout
 from purescale.trees.outline import PyTree
 from purescale.trees.sharded import Sharded, bucket_leaves
+from purescale.trees.unreached import unmarked, unused_in, with_marks
 
 
 def unshard(
@@ -37,19 +39,28 @@ def unshard(
         backend.checks.require()
 
     def join(node: PyTree) -> PyTree:
+        if isinstance(node, Lags):
+            return whole_lags(node, backend)
         if isinstance(node, Sharded):
             return _join(node, require_fit(node.layout, backend), to_rank, device)
         return node.to(device) if device is not None and isinstance(node, Tensor) else node
 
-    whole = optree.tree_map(join, tree, is_leaf=lambda node: isinstance(node, Sharded))
+    whole = optree.tree_map(join, tree, is_leaf=lambda node: isinstance(node, Sharded | Lags))
     return whole if backend is None or to_rank in (None, backend.rank) else None
+
+
+def whole_lags(lags: Lags, backend: Backend | None) -> Lags:
+    """The lags of all pipeline devices' parameters."""
+    if not lags.is_local or backend is None:
+        return optree.tree_map(torch.clone, lags)  # type: ignore[arg-type,return-value]
+    return greatest(all_gather_json(backend.group, lags.numbers()))
 
 
 def _join(tree: Sharded, backend: Backend, to_rank: int | None, device: torch.device | str | None) -> PyTree:
     layout = tree.layout
     receivers = list(range(backend.size)) if to_rank is None else [to_rank]
-    values = {}
-    for bucket, leaf in zip(layout.buckets, _all_leaves(tree, backend), strict=True):
+    values, (leaves, unused) = {}, _all_leaves(tree, backend)
+    for bucket, leaf in zip(layout.buckets, leaves, strict=True):
         arguments = (layout, bucket, backend, receivers)
         shares = linear_map(leaf, partial(_gather, *arguments), partial(_sum_back, *arguments))
         if backend.rank in receivers:
@@ -57,23 +68,25 @@ def _join(tree: Sharded, backend: Backend, to_rank: int | None, device: torch.de
             for entry, part in zip(bucket.entries, parts, strict=True):
                 whole = part.reshape((*layout.outline.shape(entry.path), *leaf.shape[1:]))
                 values[entry.path] = whole.to(device or leaf.device, copy=len(parts) > 1)
+    values = with_marks(values, unused, sorted(values)) if unused else values
     return layout.outline.build(values) if backend.rank in receivers else None
 
 
-def _all_leaves(tree: Sharded, backend: Backend) -> list[Tensor]:
-    """A leaf for every bucket: an empty one, of the holders' type, for other devices' stages."""
-    layout = tree.layout
-    held = {bucket.entries[0].path: leaf for bucket, leaf in bucket_leaves(tree)}
+def _all_leaves(tree: Sharded, backend: Backend) -> tuple[list[Tensor], frozenset[str]]:
+    """A leaf for every bucket (an empty one for other devices' stages), and the unreached gradients."""
+    layout, unused = tree.layout, unused_in(tree, ())
+    held = {bucket.entries[0].path: unmarked(leaf) for bucket, leaf in bucket_leaves(tree)}
     if layout.size("pipe") > 1:
         mine = {path: (leaf.shape[1:], name_of(leaf.dtype), leaf.is_cpu) for path, leaf in held.items()}
         # Backward must reach the empty leaves too, since this rank has a share in their gradient.
         anchor = tree.leaves[0][:0].reshape(0) if tree.leaves else torch.empty(0)
-        for theirs in all_gather_json(backend.group, mine):
+        for theirs, their_unused in all_gather_json(backend.group, (mine, sorted(unused))):
+            unused = unused.union(their_unused)
             for path, (extra, dtype, is_cpu) in theirs.items():
                 if path not in held:
                     device = "cpu" if is_cpu else backend.device
                     held[path] = anchor.to(device, dtype_named(dtype)).reshape(0, *extra)
-    return [held[bucket.entries[0].path] for bucket in layout.buckets]
+    return [held[bucket.entries[0].path] for bucket in layout.buckets], unused
 
 
 def _slot(layout: Layout, bucket: Bucket, rank: int, shares: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def shard(
             for one at a time, only where needed. The generator depends on `seed` and the path alone.
         seed: Seeds `init`.
         compute_dtype: The type in which the loss sees floating weights. The shards keep their own.
-        reduce_dtype: The type in which gradients travel between ranks; by default the shards' own.
+        reduce_dtype: The type in which gradients travel between ranks; by default float32 or wider.
         offload: Keep the shards in host memory, and stream them through the device.
         bucket_bytes: The size at which a unit is split into several flat buffers. The default suits the
             device and the number of ranks.

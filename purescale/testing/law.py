@@ -1,15 +1,18 @@
 """Checking that a loss and an optimizer give one process's results in every layout."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from purescale.comm import Backend, launch
+from purescale.comm import Backend, CollectiveError, launch
 from purescale.gradients import Mean, value_and_grad
 from purescale.gradients.holders import Holder
+from purescale.gradients.reach import nothing_reached, stray_backward
 from purescale.optim import Optimizer, step
+from purescale.optim.skipping import marks_on
 from purescale.schedules.data import positive_count
 from purescale.sharding import shard, unshard
 from purescale.sharding.cutting import cut
@@ -39,6 +42,7 @@ class _Step(NamedTuple):
     loss: Tensor
     grads: dict[str, Tensor]
     weights: dict[str, Tensor]
+    unused: frozenset[str] = frozenset()
 
 
 def check_layouts(
@@ -71,7 +75,8 @@ def check_layouts(
             float64, 1e-4 in float32 and 0.02 in narrower types.
 
     Raises:
-        ValueError: The loss is NaN or random in one process, or there is no layout or step to check.
+        ValueError: The loss is NaN or random in one process, depends on no parameter or calls `.backward()`;
+            or there is no layout or step to check.
     """
     layouts = list(_LAYOUTS if layouts is None else layouts)
     if not layouts or not all(isinstance(layout, Layout) for layout in layouts):
@@ -98,20 +103,37 @@ def check_layouts(
             bucket_bytes=layout.bucket_bytes,
         )
         grad_fn = value_and_grad(loss_fn, mesh, microbatches=layout.microbatches)
-        state, results = opt and opt.init(part), []
+        with _laid_at_the_optimizers_door():
+            state, results = opt and opt.init(part), []
         for wanted in expected:
             loss, grads = grad_fn(part, _uneven_share(batch, backend))
             if opt is not None:
-                part, state = step(opt, part, state, cut(part.layout, wanted.grads.__getitem__), mesh)
-            results.append(_Step(loss, *(outline_of(unshard(tree, mesh))[1] for tree in (grads, part))))
+                theirs = marks_on(cut(part.layout, wanted.grads.__getitem__), wanted.unused)
+                with _laid_at_the_optimizers_door():
+                    part, state = step(opt, part, state, theirs, mesh)
+            grads, moved = (outline_of(unshard(tree, mesh))[1] for tree in (grads, part))
+            results.append(_Step(loss, grads, moved))
         return results
 
     for layout in layouts:
-        on_ranks = launch(train, layout, ranks=layout.ranks, engine="simulated")
+        try:
+            on_ranks = launch(train, layout, ranks=layout.ranks, engine="simulated")
+        except CollectiveError as error:
+            if isinstance(error.__cause__, AssertionError):
+                raise AssertionError(f"{error.__cause__}\nThis is in {layout}.") from error
+            raise
         for index, wanted in enumerate(expected):
             for rank, results in enumerate(on_ranks):
                 if fault := _fault(results[index], wanted, weights, tolerance, index + 1):
                     raise AssertionError(f"{fault}\nThis is step {index + 1} on rank {rank} of {layout}.")
+
+
+@contextmanager
+def _laid_at_the_optimizers_door() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise AssertionError(f"The optimizer runs in one process, but not on slices: {error}") from error
 
 
 def _one_process(
@@ -133,14 +155,19 @@ def _one_process(
             loss = loss.total / (loss.count or 1) if isinstance(loss, Mean) else loss
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError("loss_fn must return a scalar tensor or a ps.Mean of one, and nothing else")
+        if stray := [path for path, x in leaves.items() if x.grad is not None]:
+            raise stray_backward(repr(stray[0]))
         if loss.requires_grad:
             loss.backward(inputs=[leaves[path] for path in outline.trainable])
+        unused = frozenset(path for path in outline.trainable if leaves[path].grad is None)
+        if unused and unused == outline.trainable:
+            raise nothing_reached(min(unused))
         grads = {
             path: torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for path, x in leaves.items()
         }
         if opt is not None:
-            params, state = step(opt, params, state, flat.build(grads))
-        results.append(_Step(loss.detach().reshape(()), grads, dict(params)))
+            params, state = step(opt, params, state, marks_on(flat.build(grads), unused))
+        results.append(_Step(loss.detach().reshape(()), grads, dict(params), unused))
     return results
 
 

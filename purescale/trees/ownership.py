@@ -9,6 +9,7 @@ from torch import Tensor
 
 from purescale.trees.pinning import pinned_storages
 from purescale.trees.private import count_tensors_on
+from purescale.trees.unreached import Unreached
 
 _ROOM = "_purescale_room"
 _PACKED = "_purescale_packed"
@@ -32,7 +33,7 @@ def is_exclusive(tensor: Tensor) -> bool:
     """Whether a write to the tensor would be seen through no other tensor, array or module."""
     storage = tensor.untyped_storage()
     is_own = storage.resizable() or hasattr(storage, _PACKED)  # Not borrowed from numpy or a file.
-    return type(tensor) is Tensor and is_own and count_tensors_on(storage) == 1
+    return type(tensor) in (Tensor, Unreached) and is_own and count_tensors_on(storage) == 1
 
 
 def is_adoptable(tensor: Tensor) -> bool:
@@ -44,7 +45,7 @@ def release(*tensors: Tensor) -> None:
     """Consume donated tensors, and let go of their memory. A module's own parameter is left as it is."""
     empties: dict[tuple[torch.device, torch.layout], Tensor] = {}
     for tensor in tensors:
-        if type(tensor) is Tensor:
+        if type(tensor) in (Tensor, Unreached):
             if (kind := (tensor.device, tensor.layout)) not in empties:
                 empties[kind] = tensor.new_empty(0, dtype=torch.float32)
             tensor.data = empties[kind]

@@ -40,6 +40,19 @@ def count_tensors_on(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # `storage` itself is one user.
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    """How often the tensor or a view of it was written in place. Inference mode keeps no count."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """Turn off subclasses' `__torch_function__`. The public way, `super()`, makes each result a subclass."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def is_transformed() -> bool:
     """Whether the caller runs under a torch.func transform, which torch has no public test for."""
     return bool(torch._C._are_functorch_transforms_active())

@@ -74,6 +74,9 @@ def test_any_tree_mesh_level_and_batch(params, sizes, level, microbatches, data)
     ranks = math.prod(sizes.values())
     batch = st.builds(random_batch, st.integers(0, 4), st.integers(0, 99))
     steps = [[data.draw(batch) for _ in range(ranks)] for _ in range(3)]
+    # A first loss that uses no weight at all is refused.
+    steps[0][0]["uses"][:] = True
+    steps[0] = [batch | {"uses": batch["uses"] | (not len(steps[0][0]["x"]))} for batch in steps[0]]
     options = {"bucket_bytes": data.draw(st.sampled_from([8, 100, 2**20])), **level}
     check(chain_loss, params, steps, sizes, microbatches, **options)
 

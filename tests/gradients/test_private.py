@@ -1,7 +1,8 @@
 import torch
 
 from purescale.gradients.placeholders import Placeholder
-from purescale.gradients.private import run_when_ready, write_count, written_arguments
+from purescale.gradients.private import run_when_ready, written_arguments
+from purescale.trees.private import write_count
 
 
 def test_a_node_can_be_made_to_run_as_soon_as_it_is_ready():

@@ -43,12 +43,15 @@ class ByHand(torch.optim.Optimizer):
     def step(self):
         (group,) = self.param_groups
         for p in group["params"]:
-            self.move(p, self.state[p], group["lr"])
+            if p.grad is not None:
+                self.move(p, self.state[p], group["lr"])
 
 
 def unit_move(p, state, lr):
     state["mean"] = state.get("mean", 0) / 2 + p.grad
-    p -= lr * state["mean"] / (state["mean"].norm() + 1e-3)
+    count = state.get("count", torch.zeros((), dtype=torch.double))
+    p -= rate(count) * state["mean"] / (state["mean"].norm() + 1e-3)
+    state["count"] = count + 1
 
 
 def lamb_move(p, state, lr):
@@ -100,13 +103,13 @@ CLIPS = {
 }
 
 
-def optimizer_of(job):
-    first, *rest = (ours() for ours, _ in RULES[job.rule])
+def optimizer_of(job, rules=RULES):
+    first, *rest = (ours() for ours, _ in rules[job.rule])
     rule = ps.optim.partition({lambda path, p: p.ndim > 1: first}, default=rest[0]) if rest else first
     return ps.optim.chain(*CLIPS[job.clip][0], rule)
 
 
-def torch_optimizers(job, parameters):
+def torch_optimizers(job, parameters, rules=RULES):
     groups = [[p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim == 1]]
-    groups = groups if len(RULES[job.rule]) > 1 else [parameters]
-    return [theirs(group) for (_, theirs), group in zip(RULES[job.rule], groups, strict=True)]
+    groups = groups if len(rules[job.rule]) > 1 else [parameters]
+    return [theirs(group) for (_, theirs), group in zip(rules[job.rule], groups, strict=True)]

@@ -75,9 +75,8 @@ def test_equal_shapes_in_interleaved_groups():
     both_ways(opt, lambda: Torch(make, shapes), "zero2", shapes=shapes)
     saved = Torch(make, shapes).train([1]).opt.state_dict()
     del saved["state"][1]
-    with pytest.raises(ValueError, match=r"no 'exp_avg' for 'c'.*allow_missing"):
-        ps.unflatten_state(opt, tensors(0, shapes), saved)
-    state = ps.unflatten_state(opt, tensors(0, shapes), saved, allow_missing=True)
+    state = ps.unflatten_state(opt, tensors(0, shapes), saved)
+    assert state["step_lag"] == {"c": 1}
     close(state["exp_avg"], {path: 0.1 * g * (path != "c") for path, g in tensors(1, shapes).items()})
 
 
@@ -157,7 +156,8 @@ def test_neither_side_shares_memory_with_the_other():
         ),
         (lambda d: d["state"][1].pop("exp_avg_sq"), "no 'exp_avg_sq' for 'z.bias'"),
         (lambda d: d["state"][2].update(max_exp_avg_sq=torch.zeros(3, 7)), "'max_exp_avg_sq' for 'a.weight'"),
-        (lambda d: d["state"][3].update(step=7), r"'scale' 7.*step=7"),
+        (lambda d: d["param_groups"][0].update(lr=0.5), r"lr=0.5 for 'z.weight'.*new_options=True"),
+        (lambda d: d["param_groups"][0].update(betas=(0.9, 0.95)), r"Give it betas=\(0.9, 0.95\)"),
         (lambda d: d["state"].update({9: {}}), "entry 9"),
         (lambda d: d["param_groups"][0]["params"].pop(), "has 4 parameters"),
         (lambda d: d["param_groups"].append({"params": []}), "2 param_groups"),
@@ -169,3 +169,59 @@ def test_a_dict_that_does_not_fit(damage, message):
     damage(saved)
     with pytest.raises(ValueError, match=message):
         ps.unflatten_state(adam(), tensors(0), saved)
+
+
+def layers_after_a_step(optimizer_of):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
+    reference = optimizer_of(model)
+    model(torch.randn(4, 2)).square().mean().backward()
+    reference.step()
+    return model, reference
+
+
+@pytest.mark.parametrize("prefix", [None, "module.", "_orig_mod.module."])
+def test_names_decide_whatever_wrapped_the_model(prefix):
+    def backwards(model):
+        return torch.optim.AdamW([((prefix or "") + name, p) for name, p in model.named_parameters()][::-1])
+
+    model, reference = layers_after_a_step(backwards)
+    saved = reference.state_dict()
+    if prefix is None:  # As torch.distributed.checkpoint's get_optimizer_state_dict gives it.
+        names = saved["param_groups"][0]["params"] = saved["param_groups"][0].pop("param_names")
+        saved["state"] = {names[number]: entry for number, entry in saved["state"].items()}
+    state = ps.unflatten_state(adamw(), ps.functional(model)[1], saved)
+    close(
+        dict(state["exp_avg"]), {name: reference.state[p]["exp_avg"] for name, p in model.named_parameters()}
+    )
+
+
+def test_a_schedulers_rate_is_kept_or_changed_on_purpose():
+    model, reference = layers_after_a_step(lambda model: torch.optim.AdamW(model.parameters(), 0.1))
+    torch.optim.lr_scheduler.ConstantLR(reference, 0.5)
+    params, saved = ps.functional(model)[1], reference.state_dict()
+    for opt in (adamw(0.1), adamw(lambda count: 0.1)):
+        with pytest.raises(ValueError, match=r"has lr=0.05 for '0.weight'.*Give it lr=0.05"):
+            ps.unflatten_state(opt, params, saved)
+        assert ps.unflatten_state(opt, params, saved, new_options=True)["step"] == 1
+    for opt in (adamw(0.05), adamw(lambda count: 0.1 * 0.5**count)):
+        assert ps.unflatten_state(opt, params, saved)["step"] == 1
+
+
+def test_options_may_be_tensors():
+    options = {"lr": torch.tensor(0.1), "betas": (torch.tensor(0.8), torch.tensor(0.9))}
+    reference = Torch(lambda params: torch.optim.AdamW(params.values(), **options)).train([1])
+    opt, params = adamw(**options), deepcopy(reference.weights)
+    state = ps.unflatten_state(opt, params, reference.opt.state_dict())
+    close(ps.step(opt, params, state, tensors(2))[0], reference.train([2]).weights)
+
+
+def test_a_moment_that_would_overflow_is_refused_on_every_rank():
+    saved = theirs("Adam", {}).train([1]).opt.state_dict()
+    saved["state"][0]["exp_avg_sq"][0, 0] = 1e5
+
+    def run(place, backend):
+        with pytest.raises(ValueError, match=r"'exp_avg_sq' for 'z.weight' holds 100000.*float16"):
+            ps.unflatten_state(adam(), place(tensors(0, dtype=torch.float16)), saved, backend)
+
+    on_layout("pipeline", run)

@@ -71,7 +71,7 @@ def test_any_use_of_a_weight(name):
         )
         assert_exact(found, expected)
     w, b, x = (tensor.clone().requires_grad_() for tensor in (PARAMS["w"], PARAMS["b"], BATCH))
-    terms, _ = find_terms([use(w, b, x).sum().grad_fn], {id(w): "w"}, True)
+    terms, *_ = find_terms([use(w, b, x).sum().grad_fn], {id(w): "w"}, True)
     assert bool(terms) == is_put_off
 
 

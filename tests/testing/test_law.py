@@ -48,11 +48,29 @@ def test_a_mean_of_means_is_found(dtype):
         check_layouts(token_loss(apply, "mean"), params, batch)
 
 
+def test_whole_tensor_maths_on_slices_is_found():
+    apply, params, batch = model_and_batch()
+    with pytest.raises(AssertionError, match=r"not elementwise.*'0.weight'.*per_tensor.*global_norm"):
+        check_layouts(token_loss(apply), params, batch, opt=normalised_sgd())
+
+
 @pytest.mark.parametrize(("dtype", "lr"), [(torch.float64, 0.1), (torch.float32, 1e-4)])
-def test_whole_tensor_maths_on_slices_is_found_at_any_rate(dtype, lr):
+def test_an_optimizer_that_counts_leaves_is_found_at_any_rate(dtype, lr):
+    def update(grads, state, params, *, backend=None):
+        return optree.tree_map(lambda g: -lr * g / len(optree.tree_leaves(grads)), grads), state
+
     apply, params, batch = model_and_batch(dtype)
     with pytest.raises(AssertionError, match=r"updated weight '.*' differs.*global_norm.*per_tensor"):
-        check_layouts(token_loss(apply), params, batch, opt=normalised_sgd(lr))
+        check_layouts(token_loss(apply), params, batch, opt=ps.optim.Optimizer(lambda params: (), update))
+
+
+def test_an_unused_parameter_passes_but_a_loss_that_uses_none_does_not():
+    apply, params, batch = model_and_batch()
+    loss_fn = token_loss(apply)
+    with_spare = {"model": params, "spare": torch.ones(3).double()}
+    check_layouts(lambda p, batch: loss_fn(p["model"], batch), with_spare, batch, opt=ps.optim.adamw(0.1))
+    with pytest.raises(ValueError, match=r"depends on no parameter.*apply\(params, x\)"):
+        check_layouts(lambda _, batch: loss_fn(params, batch), params, batch)
 
 
 def test_a_random_loss_is_refused():

@@ -2,7 +2,7 @@ import optree
 import torch
 
 import purescale as ps
-from purescale.trees.private import count_tensors_on, is_transformed, untransformed
+from purescale.trees.private import as_plain_tensors, count_tensors_on, is_transformed, untransformed
 
 
 def test_nodes_work_with_bare_optree_and_torch_func():
@@ -23,6 +23,14 @@ def test_every_user_of_a_storage_is_counted():
         del kept
     tensor = alias = None
     assert count_tensors_on(storage) == 0
+
+
+def test_a_subclass_can_run_an_operation_as_a_plain_tensor():
+    class Own(torch.Tensor):
+        pass
+
+    with as_plain_tensors():
+        assert type(torch.zeros(1).as_subclass(Own) + 1) is torch.Tensor
 
 
 def test_transforms_are_noticed():

@@ -13,7 +13,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from purescale.gradients.holders import Holder, batch_tensors
 from purescale.gradients.microbatches import Microbatches
-from purescale.gradients.private import write_count
 from purescale.modules.applying import Apply
 from purescale.modules.buffers import read_buffers
 from purescale.modules.keys import seeded
@@ -24,6 +23,7 @@ from purescale.pipelining.splitting.parts import Scene, tensors_in
 from purescale.pipelining.splitting.tape import READS_NO_VALUE, arguments_of, is_module_call, name_of
 from purescale.pipelining.stage import Stage
 from purescale.trees.outline import PyTree
+from purescale.trees.private import write_count
 
 _ADVICE = (
     "Its parts must hand each other values as arguments and results, not through attributes, globals or "

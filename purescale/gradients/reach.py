@@ -1,0 +1,82 @@
+"""Which parameters the loss has reached, on this rank and on any. The hosts know, so no GPU is waited for."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from purescale.comm import Backend
+from purescale.gradients.graphs import nodes_behind
+from purescale.gradients.workspace import Workspace
+from purescale.sharding.axes import along
+
+
+class Reach:
+    """For one call, or one update of an asynchronous stage."""
+
+    def __init__(self, space: Workspace) -> None:
+        self._space = space
+        self.missing = set(space.trainable)
+        """This rank's trainable parameters that have no gradient yet."""
+        self.is_astray = False
+        """Whether a loss was computed that should have reached some."""
+
+    def note(self, loss: Tensor) -> None:
+        """A loss is to be differentiated. If it reaches no weight, is that a slip or a skipped batch?
+
+        It is a skipped batch if it is made of `torch.zeros((), requires_grad=True)`, or is a constant
+        although earlier batches' losses were not.
+        """
+        if len(self.missing) == len(self._space.trainable) and not self.is_astray:
+            nodes = nodes_behind([loss.grad_fn] if loss.grad_fn else [])
+            leaves = (getattr(node, "variable", None) for node in nodes if not node.next_functions)
+            is_dummy = all(type(leaf) is Tensor and leaf.numel() == 1 for leaf in leaves)
+            self.is_astray = not (is_dummy and (loss.requires_grad or self._space.has_reached))
+
+    def unused(self, *, ask_rows: bool, ask_devices: bool) -> frozenset[str]:
+        """This device's parameters that no rank reached. It raises if a loss has reached none at all."""
+        space, layout = self._space, self._space.layout
+        if ask_rows:
+            self._share(space.rows, space.trainable)
+        is_alone = layout.size("pipe") == 1
+        if is_alone and len(self.missing) < len(space.trainable):
+            space.has_reached = True
+        elif ask_devices and (is_alone or space.has_ties or not space.has_reached):
+            self.require_any()
+        return frozenset(self.missing)
+
+    def require_any(self) -> None:
+        """Refuse a loss that reached no weight on any device. All call it, and so learn of tied weights."""
+        space, paths = self._space, sorted(self._space.layout.outline.trainable)
+        has_any = self._share(along(space.backend, space.layout, ["pipe"]), paths)
+        if paths and self.is_astray and not has_any:
+            raise nothing_reached(paths[0])
+        space.has_reached |= has_any
+
+    def _share(self, peers: Backend, paths: Sequence[str]) -> bool:
+        reached = set(self._space.trainable) - self.missing
+        votes = torch.tensor(
+            [self.is_astray, *(p in reached for p in paths)], dtype=torch.uint8, device="cpu"
+        )
+        peers.group.all_reduce(votes, "max", label="parameters reached").wait()
+        is_astray, *found = votes.tolist()
+        self.is_astray = bool(is_astray)
+        self.missing.difference_update(
+            path for path, is_reached in zip(paths, found, strict=True) if is_reached
+        )
+        return any(found)
+
+
+def nothing_reached(example: str) -> ValueError:
+    return ValueError(
+        f"the loss depends on no parameter, not even {example!r}. Compute it from the weights that it is "
+        "given: write apply(params, x), not model(x), and leave out detach(), item() and torch.no_grad()"
+    )
+
+
+def stray_backward(what: str) -> ValueError:
+    return ValueError(
+        f"a .backward() inside the loss reached {what}, and would add a gradient on the side. "
+        "Add that term to the loss instead. For a gradient that the loss uses, write "
+        "(g,) = torch.autograd.grad(y, x, retain_graph=True)"
+    )

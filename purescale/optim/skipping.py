@@ -1,0 +1,85 @@
+"""Leaving out of an update the parameters that the loss did not reach, as torch.optim does for None."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import groupby
+from types import EllipsisType
+from typing import Any, TypeVar
+
+import optree
+import torch
+from torch import Tensor
+
+from purescale.optim.views import leaves_of, paths_of
+from purescale.trees.lags import Lags
+from purescale.trees.outline import PyTree
+from purescale.trees.params import Params
+from purescale.trees.sharded import Sharded
+from purescale.trees.unreached import Unreached, unmarked, unused_in, with_marks
+
+Label = TypeVar("Label", bound=Hashable)
+
+
+def marks_off(grads: PyTree) -> tuple[PyTree, frozenset[str]]:
+    """Gradients as plain tensors, and the parameters that they say are unused."""
+    if Unreached not in set(map(type, leaves_of(grads))):
+        return grads, frozenset()
+    return optree.tree_map(unmarked, grads), unused_in(grads, paths_of(grads))
+
+
+def marks_on(grads: PyTree, unused: frozenset[str]) -> PyTree:
+    return with_marks(grads, unused, paths_of(grads)) if unused else grads
+
+
+def runs(
+    tree: PyTree, label_of: Callable[[str], Label]
+) -> Iterator[Sequence[tuple[slice | EllipsisType, Label]]]:
+    """Each leaf, cut into runs of neighbouring parameters that have one label. It has at least one."""
+    if not isinstance(tree, Sharded):
+        yield from ([(..., label_of(path))] for path in paths_of(tree))
+        return
+    for bucket in tree.layout.held:
+        groups = groupby(tree.layout.pieces(bucket), lambda piece: label_of(piece.path))
+        found = [(slice(run[0].offset, run[-1].in_leaf.stop), label) for label, (*run,) in groups]
+        yield found if len(found) > 1 else [(..., found[0][1] if found else label_of(bucket.entries[0].path))]
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """A leaf, from its runs."""
+    return parts[0] if len(parts) == 1 else torch.cat([*parts])
+
+
+def zero_for(unused: frozenset[str], updates: PyTree) -> PyTree:
+    if not unused:
+        return updates
+    return _old_for(unused, updates, optree.tree_map(lambda x: x.new_zeros(()).expand(x.shape), updates))
+
+
+def kept_for(unused: frozenset[str], new: PyTree, old: PyTree, params: PyTree) -> PyTree:
+    """The state `new`, in which whatever belongs to an unused parameter is as in `old`."""
+    if not unused:
+        return new
+    treespec, found = optree.tree_structure(params), optree.tree_structure(new)
+    if isinstance(new, Params | Sharded):
+        return _old_for(unused, new, old) if found == optree.tree_structure(old) else new
+    if isinstance(new, Lags) or (found.is_leaf() and not treespec.is_leaf()):
+        return new
+    # With a list of two parameters, a pair of such lists must not pass for a pair for each parameter.
+    is_nested = any(child == treespec for child in found.children()) and not treespec.is_leaf()
+    if not is_nested and treespec.is_prefix(found) and treespec.is_prefix(optree.tree_structure(old)):
+        rows = zip(paths_of(params), treespec.flatten_up_to(new), treespec.flatten_up_to(old), strict=True)
+        return treespec.unflatten(was if path in unused else now for path, now, was in rows)
+    children, level = optree.tree_flatten(new, is_leaf=lambda node: node is not new)
+    if not level.is_prefix(optree.tree_structure(old)):
+        return new
+    pairs = zip(children, level.flatten_up_to(old), strict=True)
+    return level.unflatten(kept_for(unused, now, was, params) for now, was in pairs)
+
+
+def _old_for(unused: frozenset[str], new: PyTree, old: PyTree) -> PyTree:
+    def pick(now: Any, was: Any, own: Sequence[tuple[Any, bool]]) -> Any:
+        if len(own) == 1:
+            return was if own[0][1] else now
+        return joined([(was if is_unused else now)[where] for where, is_unused in own])
+
+    rows = zip(leaves_of(new), leaves_of(old), runs(new, unused.__contains__), strict=True)
+    return optree.tree_structure(new).unflatten(pick(*row) for row in rows)

@@ -1,0 +1,43 @@
+"""Skipping parameters, and checking `when=`, without waiting for the GPU."""
+
+import pytest
+import torch
+
+import purescale as ps
+from tests.gpu.helpers import launch, never_waiting
+
+pytestmark = pytest.mark.gpu
+
+
+def loss_fn(params, batch):
+    x, head = batch
+    return (x * params["body"] * params[head]).sin().mean()
+
+
+def test_counts_on_the_gpu_and_a_condition_that_differs():
+    torch.manual_seed(0)
+    weights, x, heads = {name: torch.randn(3) for name in ("body", "a", "b")}, torch.randn(4, 3), "ababb"
+    is_taken = [True, True, False, True, True]
+
+    def run(backend):
+        params, opt = ps.shard(weights, backend, zero=2), ps.optim.adamw(0.1)
+        state, grad_fn = opt.init(params), ps.value_and_grad(loss_fn, backend)
+        rows, whens = x.chunk(2)[backend.rank].cuda(), torch.tensor([*is_taken, backend.rank == 0]).cuda()
+        grads = grad_fn(params, (rows, "a"))[1]
+        with never_waiting():
+            for head, when in zip(heads, whens, strict=False):
+                grads = grad_fn(params, (rows, head))[1]
+                params, state = ps.step(opt, params, state, grads, backend, when=when)
+            params, state = ps.step(opt, params, state, grads, backend, when=whens[-1])
+        with pytest.raises(ValueError, match="true on some ranks"):
+            ps.unshard(params, backend)
+        assert ps.unshard(state, backend, device="cpu")["step_lag"] == {"a": 3, "b": 1}
+        return ps.unshard(params, backend, device="cpu")
+
+    expected = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
+    reference = torch.optim.AdamW(expected.values(), 0.1)
+    for head in "abbb":
+        reference.zero_grad()
+        loss_fn(expected, (x, head)).backward()
+        reference.step()
+    torch.testing.assert_close(launch(run), [expected] * 2)

@@ -1,0 +1,413 @@
+"""A parameter that no rank's loss reached is skipped, as torch.optim skips a gradient of None."""
+
+import copy
+import io
+import pickle
+from collections import namedtuple
+from functools import partial
+
+import optree
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from optree import tree_map
+from torch import nn
+
+import purescale as ps
+from purescale.optim import adamw, chain, partition, private, rates, sgd
+from tests.jobs.rules import ADAMW, CLIPS, RULES, optimizer_of, rate, torch_optimizers, twins
+from tests.optim.reference import close, heavy_ball, simulate
+
+Job = namedtuple("Job", "rule clip")
+SHAPES = {"tied": (3, 3), "a.w": (3, 3), "a.b": (3,), "stack": (2, 3, 3), "z.w": (3, 3), "z.b": (3,)}
+NAMES = list(SHAPES)
+STAGES = (("tied", "a.w", "a.b"), ("stack", "z.w", "z.b", "tied"))
+RULES = RULES | {"dampened": [twins(ps.optim.sgd, torch.optim.SGD, momentum=0.9, dampening=0.5)]}
+
+# (mesh, options of shard or None for a plain tree, schedule)
+LAYOUTS = {
+    "dict": ({"data": 1}, None, None),
+    "plain": ({"data": 2}, None, None),
+    "zero0": ({"data": 2}, {"zero": 0}, None),
+    "zero1": ({"replica": 2, "data": 2}, {"zero": 1}, None),
+    "zero2": ({"data": 3}, {"zero": 2, "bucket_bytes": 100}, None),
+    "zero3": ({"data": 2}, {"zero": 3, "units": "a|z"}, None),
+    "offload": ({"data": 2}, {"zero": 3, "offload": True}, None),
+    "experts": ({"expert": 2}, {"zero": 2, "experts": "stack"}, None),
+    "1f1b": ({"pipe": 2, "data": 2}, {"zero": 2}, "1f1b"),
+    "split": ({"pipe": 2}, {"zero": 0}, "zb_h1"),
+}
+
+
+def weights():
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+
+
+def rows(uses, step):
+    """One row for each set of names. Its first values are data, and the rest say which weights it uses."""
+    x = torch.randn(len(uses), 3, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
+    return torch.cat([x, torch.tensor([[float(name in used) for name in NAMES] for used in uses])], dim=1)
+
+
+def layers(names, params, batch):
+    x, flags = batch[:, :3], batch[:, 3:]
+    for name in names:
+        if (flag := flags[:, NAMES.index(name), None]).any():
+            w = params[name]
+            term = flag * (x @ w if w.dim() == 2 else w.flatten()[:3]).tanh()
+            x = x + term * (name != "stack")  # Its gradient is zero, but it is reached.
+    return torch.cat([x, flags], dim=1)
+
+
+def loss_of(output, batch=None):
+    return ps.Mean(output[:, :3].square().sum(), len(output))
+
+
+def loss_fn(params, batch):
+    return loss_of(layers(STAGES[0] + STAGES[1], params, batch))
+
+
+def start(layout, backend, values=None, **more):
+    """The mesh, the parameters, and a function of them and the global batch."""
+    axes, options, kind = LAYOUTS[layout]
+    mesh, values = backend.mesh(**axes), weights() if values is None else values
+    grad_fn, peers = ps.value_and_grad(loss_fn, mesh, microbatches=2), mesh.along("replica", "data", "expert")
+    if kind:
+        stages = [ps.Stage(partial(layers, names), names) for names in STAGES]
+        pipe = ps.pipeline(stages, loss_of, ps.schedule_microbatches(kind, devices=2, microbatches=2), mesh)
+        grad_fn, options = pipe.value_and_grad, options | {"placement": pipe.param_placement}
+    params = values if options is None else ps.shard(values, mesh, **options, **more)
+    return mesh, params, lambda params, batch: grad_fn(params, batch.tensor_split(peers.size)[peers.rank])[1]
+
+
+def train(opt, mesh, params, state, gradient, batches, **options):
+    for batch in batches:
+        params, state = ps.step(opt, params, state, gradient(params, batch), mesh, **options)
+    return params, state
+
+
+def on_ranks(layout, fn):
+    return simulate(fn, torch.Size(LAYOUTS[layout][0].values()).numel())
+
+
+def by_torch(make, batches, *, clip=None, accumulate=1, frozen=lambda step: ()):
+    params = {name: w.requires_grad_() for name, w in weights().items()}
+    optimizers = make(list(params.values()))
+    for step, batch in enumerate(batches):
+        loss = loss_fn({k: p.detach() if k in frozen(step) else p for k, p in params.items()}, batch)
+        (loss.total / loss.count / accumulate).backward()
+        if (step + 1) % accumulate == 0:
+            CLIPS[clip][1](params.values())
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = rate(step // accumulate)
+                optimizer.step()
+                optimizer.zero_grad()
+    return {name: p.detach() for name, p in params.items()}, optimizers[0]
+
+
+def torch_adamw(params):
+    return [ADAMW[1](params)]
+
+
+# Some weights are used by one rank or microbatch alone, one never, and none in every step.
+USES = [
+    [{"tied"}, {"a.w"}, set(), {"z.b", "stack"}],
+    [{"a.b"}, {"a.b"}, {"a.w", "stack"}, {"a.b"}],
+    [{"z.b"}, {"tied", "a.b"}, {"z.b"}, {"z.b"}],
+    [{"tied", "a.w", "a.b", "stack", "z.b"}] * 4,
+]
+BATCHES = [rows(uses, step) for step, uses in enumerate(USES)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_weights_and_torchs_state_in_every_layout(layout):
+    (_, middle), (expected, _) = (by_torch(torch_adamw, BATCHES[:stop]) for stop in (3, 4))
+    opt = partition({r".*\.w": adamw(rate)}, default=adamw(rate)) if layout == "zero3" else adamw(rate)
+
+    def run(backend):
+        mesh, params, gradient = start(layout, backend)
+        params, state = train(opt, mesh, params, opt.init(params), gradient, BATCHES[:3], donate=True)
+        assert ps.unshard(state, mesh)["step_lag"] == dict(zip(NAMES, [1, 1, 1, 1, 3, 1], strict=True))
+        saved = ps.flatten_state(adamw(rate), params, dict(state), mesh)
+        close(saved["state"], middle.state_dict()["state"])
+        state = ps.unflatten_state(opt, params, saved if backend.rank == 0 else None, mesh)
+        assert state["step"] == 3
+        close(dict(ps.unshard(train(opt, mesh, params, state, gradient, BATCHES[3:])[0], mesh)), expected)
+
+    on_ranks(layout, run)
+
+
+@settings(max_examples=settings.default.max_examples)
+@given(
+    job=st.builds(Job, st.sampled_from(list(RULES)), st.sampled_from(list(CLIPS))),
+    layout=st.sampled_from(list(LAYOUTS)),
+    uses=st.lists(
+        st.lists(st.sets(st.sampled_from(NAMES), min_size=1, max_size=2), min_size=1, max_size=4),
+        min_size=2,
+        max_size=4,
+    ),
+    donate=st.booleans(),
+)
+def test_any_optimizer_in_any_layout(job, layout, uses, donate):
+    batches = [rows(used, step) for step, used in enumerate(uses)]
+    expected, _ = by_torch(partial(torch_optimizers, job, rules=RULES), batches, clip=job.clip)
+    opt = optimizer_of(job, rules=RULES)
+
+    def run(backend):
+        mesh, params, gradient = start(layout, backend)
+        params, _ = train(opt, mesh, params, opt.init(params), gradient, batches, donate=donate)
+        close(dict(ps.unshard(params, mesh)), expected, 1e-9)
+
+    on_ranks(layout, run)
+
+
+def in_place(a, b, p):
+    a += b
+    return a.mul_(0.5)
+
+
+def by_lists(a, b, p):
+    torch._foreach_add_([a], [b])
+    return torch._foreach_div([a], 2)[0]
+
+
+ACCUMULATIONS = [
+    lambda a, b, p: (a + b) / 2,
+    lambda a, b, p: sum([b, a]) * torch.full_like(p, 0.5),
+    lambda a, b, p: torch.stack([a, b]).mean(0).to(p),
+    lambda a, b, p: torch.where(p.isfinite(), a.lerp(b, 0.5), 0).nan_to_num().clamp(-99, 99),
+    lambda a, b, p: (torch.zeros_like(a) + 0.5 * copy.deepcopy(a)).add(
+        pickle.loads(pickle.dumps(b)), alpha=0.5
+    ),
+    in_place,
+    by_lists,
+]
+
+
+@pytest.mark.parametrize("layout", ["dict", "zero2"])
+def test_accumulated_gradients_are_unreached_only_where_all_terms_are(layout):
+    batches = [BATCHES[0], BATCHES[2], BATCHES[1], BATCHES[1], BATCHES[3], BATCHES[0]]
+    expected, _ = by_torch(torch_adamw, batches, accumulate=2, clip="norm")
+    opt = chain(*CLIPS["norm"][0], adamw(rate))
+
+    def run(backend):
+        for mean in ACCUMULATIONS:
+            mesh, params, gradient = start(layout, backend)
+            state = opt.init(params)
+            for pair in zip(batches[::2], batches[1::2], strict=True):
+                grads = tree_map(mean, *(gradient(params, batch) for batch in pair), params)
+                params, state = ps.step(opt, params, state, grads, mesh, donate=True)
+            close(dict(ps.unshard(params, mesh)), expected)
+            for leaf in optree.tree_leaves(grads):
+                with pytest.raises(ValueError, match="consumed"):
+                    leaf + 1
+
+    on_ranks(layout, run)
+
+
+def written_through_a_view(g, p):
+    g[...].add_(p)
+    return g
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [torch.add, torch.Tensor.add_, torch.Tensor.copy_, written_through_a_view, lambda g, p: g.exp() * p],
+)
+def test_values_put_into_an_unreached_gradient_are_not_dropped(change, sharded):
+    params = ps.shard(weights(), None) if sharded else weights()
+    grads = tree_map(change, ps.value_and_grad(loss_fn)(params, BATCHES[0])[1], params)
+    moved, _ = ps.step(sgd(0.5), params, sgd(0.5).init(params), grads)
+    close(ps.unshard(moved, None)["z.w"], weights()["z.w"] / 2)
+
+
+def test_an_unreached_gradient_stays_so_when_normalised_unsharded_or_stored():
+    params, opt, file = weights(), adamw(0.1), io.BytesIO()
+    grads = ps.unshard(ps.value_and_grad(loss_fn)(ps.shard(params, None), BATCHES[2])[1], None)
+    torch.save(tree_map(lambda g: g / g.norm(), grads), file)
+    grads = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert ps.all_finite(grads) and repr(grads["z.w"]) == repr(torch.zeros(3, 3))
+    assert opt.update(grads, opt.init(params), params)[1]["step_lag"] == {"a.w": 1, "stack": 1, "z.w": 1}
+
+
+def test_gradients_of_torch_func_count_as_reached():
+    params, opt = weights(), adamw(0.1, weight_decay=1.0)
+    grads = torch.func.grad(lambda params: loss_fn(params, BATCHES[0]).total)(params)
+    close(ps.step(opt, params, opt.init(params), grads)[0]["z.w"], 0.9 * params["z.w"])
+
+
+def momentum_by_name():
+    """As `heavy_ball`, with a state that has the parameters on the outside."""
+
+    def update(grads, state, params, *, backend=None):
+        state = {k: {"v": 0.9 * state[k]["v"] + grads[k] + 0.1 * params[k]} for k in params}
+        return {k: -0.1 * own["v"] for k, own in state.items()}, state
+
+    return ps.optim.Optimizer(lambda params: {k: {"v": 0 * p} for k, p in params.items()}, update)
+
+
+@pytest.mark.parametrize(
+    ("layout", "make"),
+    [(layout, partial(heavy_ball, decay=0.1)) for layout in ("dict", "zero2", "1f1b")]
+    + [("plain", momentum_by_name)],
+)
+def test_a_users_optimizer(layout, make):
+    class AtOneRate(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["lr"] = 0.1
+            super().step()
+
+    expected, _ = by_torch(lambda p: [AtOneRate(p, momentum=0.9, weight_decay=0.1)], BATCHES)
+    assert_trains(make(), layout, expected)
+
+
+@pytest.mark.parametrize("layout", ["dict", "zero3"])
+def test_a_built_in_optimizer_inside_a_users_keeps_its_counts(layout):
+    inner = adamw(rate)
+    assert_trains(ps.optim.Optimizer(inner.init, inner.update), layout, by_torch(torch_adamw, BATCHES)[0])
+
+
+def assert_trains(opt, layout, expected):
+    def run(backend):
+        mesh, params, gradient = start(layout, backend)
+        params, _ = train(opt, mesh, params, opt.init(params), gradient, BATCHES, donate=True)
+        close(dict(ps.unshard(params, mesh)), expected)
+
+    on_ranks(layout, run)
+
+
+@pytest.mark.parametrize("opt", [adamw(rate), partition({"a": adamw(rate)}, default=adamw(rate))], ids=repr)
+def test_counts_that_only_the_device_knows(opt, monkeypatch):
+    monkeypatch.setattr(rates, "on_host", lambda tensor: False)
+    params = ps.shard(weights(), None)
+    state, grad_fn = opt.init(params), ps.value_and_grad(loss_fn)
+    for batch in BATCHES:
+        for rows, when in (BATCHES[2], False), (batch, True):
+            params, state = ps.step(opt, params, state, grad_fn(params, rows)[1], when=torch.tensor(when))
+    close(dict(ps.unshard(params, None)), by_torch(torch_adamw, BATCHES)[0])
+
+
+def test_predictions_use_each_parameters_own_count():
+    opt, (moved, theirs) = adamw(rate), by_torch(torch_adamw, BATCHES)
+    params = ps.shard(moved, None)
+    ahead = ps.unshard(
+        ps.predict_weights(
+            opt, params, ps.unflatten_state(opt, params, theirs.state_dict(), step=4), steps=2
+        ),
+        None,
+    )
+    step, mean, square = theirs.state_dict()["state"][NAMES.index("a.w")].values()
+    heading = mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + 1e-8)
+    assert step == 3
+    close(ahead["a.w"], moved["a.w"] - 2 * rate(4) * heading)
+
+
+@pytest.mark.parametrize("by_file", [False, True])
+def test_a_part_is_unfrozen_in_mid_run(by_file, tmp_path):
+    opt, batches = adamw(rate), [BATCHES[3]] * 4
+    expected, _ = by_torch(torch_adamw, batches, frozen=lambda step: ("a.w", "a.b") if step < 2 else ())
+
+    def run(backend):
+        mesh, params, gradient = start("zero3", backend, frozen="a")
+        params, state = train(opt, mesh, params, opt.init(params), gradient, batches[:2])
+        ps.save(tmp_path, {"params": params, "state": state}, mesh, step=2)
+        saved = ps.flatten_state(opt, params, state, mesh)
+        mesh, params, gradient = start("zero3", backend, ps.unshard(params, mesh))
+        if by_file:
+            state = ps.restore(tmp_path, {"state": opt.init(params)}, mesh)[0]["state"]
+        else:
+            state = ps.unflatten_state(opt, params, saved, mesh)
+        close(dict(ps.unshard(train(opt, mesh, params, state, gradient, batches[2:])[0], mesh)), expected)
+
+    on_ranks("zero3", run)
+
+
+def test_counts_pass_through_checkpoints_into_any_layout(tmp_path):
+    opt = chain(*CLIPS["norm"][0], partition({"a": adamw(rate)}, default=adamw(rate)))
+
+    def run(backend, layout, step):
+        mesh, params, gradient = start(layout, backend)
+        tree = params, opt.init(params)
+        tree = ps.restore(tmp_path, tree, mesh, donate=True)[0] if step else tree
+        tree = train(opt, mesh, *tree, gradient, BATCHES[step : step + 1], donate=True)
+        ps.save(tmp_path, tree, mesh, step=step + 1, keep=1)
+        return dict(ps.unshard(tree[0], mesh))
+
+    for step, layout in enumerate(["zero2", "1f1b", "dict", "experts"]):
+        found = on_ranks(layout, partial(run, layout=layout, step=step))
+    close(found[0], by_torch(torch_adamw, BATCHES, clip="norm")[0])
+    assert ps.checkpoint.contents(tmp_path)["1.step_lag.z.w"] == 4
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_asynchronous_stages_skip_and_count_for_themselves(devices):
+    """The second stage is never stale, and the first is only ever used in one update."""
+    uses = [[{"a.w", "z.w"}], [{"z.b"}], [{"z.w"}], [{"z.w", "z.b"}]]
+    batches, opt = [rows(used, step) for step, used in enumerate(uses)], adamw(rate)
+    expected, theirs = by_torch(torch_adamw, batches)
+
+    def run(backend):
+        stages = [ps.Stage(partial(layers, names), names) for names in (STAGES[0], STAGES[1][:-1])]
+        schedule = ps.schedule_microbatches("ampnet", devices=2, microbatches=1, updates=4)
+        if devices == 1:
+            order = [
+                a
+                for m in range(4)
+                for a in (("F", 0, m), ("F", 1, m), ("B", 1, m), ("B", 0, m), ("U", 0, m), ("U", 1, m))
+            ]
+            schedule = ps.Schedule((0, 0), [[ps.Action(*a) for a in order]])
+        pipe = ps.pipeline(stages, loss_of, schedule, backend)
+        params = ps.shard(weights(), backend, placement=pipe.param_placement)
+        params, state, _ = pipe.train_async(opt, params, opt.init(params), batches, weights="naive")
+        close(dict(ps.unshard(params, backend)), expected)
+        close(ps.flatten_state(opt, params, state, backend)["state"], theirs.state_dict()["state"])
+
+    simulate(run, devices)
+
+
+def test_only_a_step_with_unused_parameters_sends_one_more_message_and_kernels_stay_fused(monkeypatch):
+    calls, kernel = [], private.fused_adamw_
+    monkeypatch.setattr(private, "fused_adamw_", lambda *a, **kw: (calls.append(kw), kernel(*a, **kw)))
+
+    def run(backend):
+        mesh, params, gradient = start("zero0", backend)
+        opt, sent = adamw(), []
+        state = opt.init(params)
+        for names in (NAMES, NAMES, NAMES[1:], NAMES[1:]):
+            before = len(backend.record)
+            params, state = train(opt, mesh, params, state, gradient, [rows([names] * 4, 0)])
+            sent.append(sum(e.phase == "start" and "reached" in e.label for e in backend.record[before:]))
+        assert sent == [0, 0, 1, 1]
+
+    on_ranks("zero0", run)
+    assert len(calls) == 2 * 4
+
+
+def test_heads_of_a_module_on_real_processes():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({name: nn.Linear(3, 3) for name in ("body", "0", "1")})
+    x, tasks = torch.randn(4, 3), "0100"
+
+    def head_loss(params, batch):
+        x, task = batch
+        for name in ("body", task):
+            x = nn.functional.linear(x, params[f"{name}.weight"], params[f"{name}.bias"]).tanh()
+        return x.square().mean()
+
+    def run(backend):
+        params, opt = ps.shard(ps.functional(model)[1], backend, zero=3), adamw(0.1)
+        state, grad_fn = opt.init(params), ps.value_and_grad(head_loss, backend)
+        for task in tasks:
+            _, grads = grad_fn(params, (x.chunk(2)[backend.rank], task))
+            params, state = ps.step(opt, params, state, grads, backend, donate=True)
+        return dict(ps.unshard(params, backend))
+
+    found, theirs = ps.launch(run, ranks=2), torch.optim.AdamW(model.parameters(), 0.1)
+    for task in tasks:
+        theirs.zero_grad()
+        head_loss(dict(model.named_parameters()), (x, task)).backward()
+        theirs.step()
+    close(found, [dict(model.state_dict())] * 2)
