@@ -90,7 +90,10 @@ def read_fairscale_optimizer(
         state[outline.structure.positions[path]] = {
             slot: _slot_value(slot, value, path, outline) for slot, value in slots.items()
         }
-    return {"state": dict(sorted(state.items())), "param_groups": list(saved["param_groups"])}
+    # FSDP has one group, whose list leaves out the parameters of wrappers that do not flatten them.
+    first, *others = saved["param_groups"]
+    groups = [{**first, "params": list(range(len(order)))}, *others]
+    return {"state": dict(sorted(state.items())), "param_groups": groups}
 
 
 def _load(path: Path) -> Mapping[str, Any]:

@@ -123,6 +123,20 @@ def test_extra_state_comes_with_the_weights(folder, flat):
     torch.testing.assert_close(state, dict(expected))
 
 
+def test_moments_of_a_wrapper_that_does_not_flatten_get_their_shape_and_number():
+    """FSDP gathers them flat, and leaves their parameters out of the group's list."""
+    module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 3, bias=False))
+    optimizer = torch.optim.Adam(module.parameters())
+    step(module.parameters(), optimizer)
+    gathered = copy.deepcopy(optimizer.state_dict()) | {"param_id_map": {0: 0, 1: 0, 2: 1}}
+    gathered["param_groups"][0]["params"] = [0, 1]
+    gathered["state"][2] |= {slot: gathered["state"][2][slot].flatten() for slot in ("exp_avg", "exp_avg_sq")}
+    params = ps.functional(module)[1]
+    state = ps.unflatten_state(ps.optim.adam(), params, read_fairscale_optimizer(gathered, params, units="1"))
+    expected = {name: optimizer.state[p]["exp_avg"] for name, p in module.named_parameters()}
+    torch.testing.assert_close(dict(state["exp_avg"]), expected)
+
+
 @pytest.mark.parametrize(("file", "units"), [("oss.pt", None), ("fsdp.pt", UNITS)])
 def test_training_goes_on_from_fairscales_files(folder, file, units):
     module = model()
