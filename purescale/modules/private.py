@@ -1,5 +1,7 @@
 """The private names that this package needs. tests/modules/test_private.py holds what we assume of them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -40,4 +42,8 @@ def saved_tensor_hooks_allowed() -> bool:
 def keep_until_backward_ends(value: object) -> None:
     """Autograd has joined its streams by then. Only its engine can tell when that is."""
     if torch._C._current_graph_task_id() != -1:
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: value)  # type: ignore[attr-defined,unused-ignore]
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_hold, value))
+
+
+def _hold(value: object) -> None:
+    pass
