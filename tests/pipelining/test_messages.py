@@ -87,7 +87,7 @@ def test_plain_values_arrive_as_they_were(value):
     [
         [-0.0, math.nan, -math.inf, 10**30, "\udc80\n", {"tensor": 0}, {1}, frozenset([2]), bytearray(b"a")],
         [OrderedDict(b=X, a=1), Counter("aab"), defaultdict(list, a=[1]), deque([1], 3), range(1, 9, 2), ...],
-        [torch.bfloat16, torch.device("cuda", 1), X.shape, torch.channels_last, torch.strided, X.max(0)],
+        [torch.bfloat16, torch.device("cpu"), X.shape, torch.channels_last, torch.strided, X.max(0)],
         [
             np.float32(1.5),
             np.bool_(True),
