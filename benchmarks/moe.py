@@ -216,7 +216,9 @@ def _purescale_language(size: Size, options: Options, backend: Backend) -> Step:
     opt = ps.optim.chain(ps.optim.clip_by_value(CLIP_VALUE), ps.optim.adam(1e-3))
     state = opt.init(params)
     grad_fn = ps.value_and_grad(
-        lambda params, batch: _language_loss(apply(params, batch["input"]), batch, mesh), mesh
+        lambda params, batch: _language_loss(apply(params, batch["input"]), batch, mesh),
+        mesh,
+        local_statistics=True,
     )
     batches = tokens(LENGTH, options.data)
 

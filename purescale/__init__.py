@@ -8,7 +8,7 @@ from typing import Any
 _NAMES = {
     "checkpoint": "latest_step restore save",
     "comm": "Backend CollectiveError connect launch",
-    "gradients": "Mean Microbatches evaluate value_and_grad with_weights",
+    "gradients": "Mean Microbatches Sum evaluate value_and_grad with_weights",
     "modules": "Apply from_safetensors functional meta_parameters remat",
     "optim": "LossScale all_finite flatten_state predict_weights step unflatten_state",
     "pipelining": "Stage pipeline split",

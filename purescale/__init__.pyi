@@ -14,6 +14,7 @@ from purescale.comm import connect as connect
 from purescale.comm import launch as launch
 from purescale.gradients import Mean as Mean
 from purescale.gradients import Microbatches as Microbatches
+from purescale.gradients import Sum as Sum
 from purescale.gradients import evaluate as evaluate
 from purescale.gradients import value_and_grad as value_and_grad
 from purescale.gradients import with_weights as with_weights

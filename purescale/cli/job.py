@@ -50,6 +50,11 @@ class Job:
         periods = (DRAIN_STEPS, self.save_every or DRAIN_STEPS)
         return min(self.steps, *(step - step % period + period for period in periods))
 
+    @property
+    def has_local_statistics(self) -> bool:
+        """The balancing loss of a whole batch is known only after its last microbatch."""
+        return self.microbatches > 1
+
     def schedule(self, updates: int = 1) -> Schedule:
         """The pipeline's schedule. Only an asynchronous one holds so many `updates`."""
         return schedule_microbatches(

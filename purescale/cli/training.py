@@ -38,7 +38,6 @@ def run(backend: ps.Backend, job: Job, text: Text) -> int:
     is_terminated = _watch_sigterm(mesh) if job.checkpoint else lambda: False
 
     def rows_at(step: int) -> dict[str, Tensor]:
-        # Dealt in turn, so that a microbatch is the same rows on any number of ranks.
         batch, place = text.batch(job.batch, seed=job.seed, step=step), mesh[rows_axis]
         return {name: x[place.rank :: place.size] for name, x in batch.items()}
 
@@ -112,7 +111,9 @@ def _lay_out(job: Job, apply: ps.Apply, params: Any, mesh: ps.Backend) -> tuple[
     def loss_fn(params: Any, batch: dict[str, Tensor]) -> ps.Mean:
         return _loss(apply(params, batch["input"]), batch)
 
-    return shard(), ps.value_and_grad(loss_fn, mesh, microbatches=job.microbatches)
+    return shard(), ps.value_and_grad(
+        loss_fn, mesh, microbatches=job.microbatches, local_statistics=job.has_local_statistics
+    )
 
 
 def _pipeline(job: Job, apply: ps.Apply, mesh: ps.Backend, *, updates: int = 1) -> ps.pipelining.Pipeline:
@@ -125,7 +126,7 @@ def _pipeline(job: Job, apply: ps.Apply, mesh: ps.Backend, *, updates: int = 1) 
         else places[1 - count :]
     )
     stages = ps.split(apply, at=cuts or None, stages=None if cuts else 1, inputs=itemgetter("input"))
-    return ps.pipeline(stages, _loss, schedule, mesh)
+    return ps.pipeline(stages, _loss, schedule, mesh, local_statistics=job.has_local_statistics)
 
 
 def _optimizer(job: Job) -> ps.optim.Optimizer:

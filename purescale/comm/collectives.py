@@ -10,6 +10,7 @@ from torch import Tensor
 
 from purescale.comm.differentiable import linear_map
 from purescale.comm.group import Group, Handle
+from purescale.comm.scope import LOSS_SCOPE
 from purescale.trees.private import untransformed
 
 # The result's buffer, and the call that is filling it.
@@ -23,11 +24,13 @@ def fresh(x: Tensor) -> Tensor:
 
 
 def all_reduce(group: Group, x: Tensor) -> Handle[Tensor]:
-    return _differentiable(x, partial(_all_reduce, group), partial(_all_reduce, group))
+    handle = _differentiable(x, partial(_all_reduce, group), partial(_all_reduce, group))
+    return _noted(handle, group, x, "all_reduce")
 
 
 def all_gather(group: Group, x: Tensor, label: str = "") -> Handle[Tensor]:
-    return _differentiable(x, partial(_all_gather, group, label), partial(_reduce_scatter, group, label))
+    handle = _differentiable(x, partial(_all_gather, group, label), partial(_reduce_scatter, group, label))
+    return _noted(handle, group, x, "all_gather")
 
 
 def reduce_scatter(group: Group, x: Tensor) -> Handle[Tensor]:
@@ -65,6 +68,8 @@ def all_gather_bytes(group: Group, payload: bytes) -> list[bytes]:
 def _differentiable(x: Tensor, start: Start, start_adjoint: Start) -> Handle[Tensor]:
     """Record the collective in the graph now, and leave its value in flight. Derivatives do not overlap."""
     in_flight: list[Handle[None]] = []
+    if (scope := LOSS_SCOPE.get()) is not None:
+        scope.has_communicated = True
 
     def forward(x: Tensor) -> Tensor:
         if in_flight:
@@ -75,6 +80,19 @@ def _differentiable(x: Tensor, start: Start, start_adjoint: Start) -> Handle[Ten
 
     out = linear_map(x, forward, partial(_finished, start_adjoint))
     return in_flight[0].then(lambda _: out)
+
+
+def _noted(handle: Handle[Tensor], group: Group, x: Tensor, name: str) -> Handle[Tensor]:
+    """In a loss, a result that all ranks with rows share is a statistic of their rows."""
+    scope = LOSS_SCOPE.get()
+    if scope is None or scope.rows.group.ranks != group.ranks:
+        return handle
+
+    def note(out: Tensor) -> Tensor:
+        scope.note_statistic(out, x, name)
+        return out
+
+    return handle.then(note)
 
 
 def _finished(start: Start, x: Tensor) -> Tensor:

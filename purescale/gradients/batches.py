@@ -1,6 +1,5 @@
 """Cutting a batch into microbatches, in step with the other ranks."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Self
@@ -31,10 +30,7 @@ class _Vote(NamedTuple):
     asked: int
     minus_limit: int
     """The parts of a rank that cannot make an empty one."""
-    is_uncounted: int
     has_watched_lists: int
-    lengths: int
-    minus_lengths: int
     items: int
     minus_items: int
 
@@ -93,13 +89,15 @@ class CutBatch:
         complaints: Complaints | None = None,
     ) -> None:
         self.count, self.complaints = count, complaints or Complaints()
-        self._backend, self._is_scheduled, self._runs_empty = backend, is_scheduled, runs_empty
+        self._backend, self._is_scheduled, self.runs_empty = backend, is_scheduled, runs_empty
         self._is_given = isinstance(batch, Microbatches)
         self._holders: list[Holder] = []
         self._parts: list[_Part] = []
         self._failure: Exception | None = None
         try:
             self._holders = [Holder(item) for item in (batch if self._is_given else [batch])]
+            if torch.is_grad_enabled() and any(holder.wants_gradient for holder in self._holders):
+                raise _loses_gradient(next(path for path, x in self.tensors() if x.requires_grad))
             if copies:
                 self._holders = [Holder(holder.copy()) for holder in self._holders]
             self._parts = self._cut()
@@ -120,35 +118,25 @@ class CutBatch:
         if not self._is_scheduled:
             # Where any cutting was asked for, aux has the same form however few the rows.
             self.count = max(most.parts, min(most.asked, 2))
-        if self._runs_empty and self._limit() < self.count:
+        if self.runs_empty and self._limit() < self.count:
             self._failure = self._failure or ValueError(
                 f"the loss must run {self.count} times on every rank, but this batch has {self._limit()} "
                 "parts, from which none with no rows can be made. Add those to ps.Microbatches([...])"
             )
-        if most.has_failed or are_items_rows or (self._runs_empty and -most.minus_limit < self.count):
+        if most.has_failed or are_items_rows or (self.runs_empty and -most.minus_limit < self.count):
             raising_together(self._backend, self._require_usable)
         if not most.parts and not self._is_given and not self._holders[0].has_arrays:
             self._parts = [_Part(self._holders[0], 0, 1)]  # Then its empty lists are not lists of rows.
-        self._is_uncounted = bool(most.is_uncounted or are_items_rows)
-        self._are_equal = most.lengths == -most.minus_lengths
-        self.complaints.are_possible |= bool(
-            most.has_watched_lists or (self._is_uncounted and not self._are_equal)
-        )
+        self.complaints.are_possible |= bool(most.has_watched_lists)
         return self
 
+    @property
+    def has_known_rows(self) -> bool:
+        return not any(holder.doubt for holder in self._holders)
+
     def rows(self, index: int) -> int:
-        """One part's rows, as its weight. Ask only if the result depends on it: a guess is a complaint."""
-        if self.is_empty(index):
-            return 0
-        holder, start, stop = self._parts[index]
-        if self._is_uncounted and self._are_equal:
-            return 1
-        if doubt := holder.doubt:
-            self.complaints.add(
-                f"the loss is weighted by its rows, which cannot be told, as {doubt}. Return ps.Mean(total, "
-                "count); a batch of any form can then be given in parts, as ps.Microbatches([first, second])"
-            )
-        return stop - start
+        """One part's rows, or a guess at them. No loss is weighted by it."""
+        return 0 if self.is_empty(index) else self._parts[index].stop - self._parts[index].start
 
     def is_empty(self, index: int) -> bool:
         return index >= len(self._parts) or self._parts[index].start == self._parts[index].stop
@@ -184,7 +172,6 @@ class CutBatch:
 
     def _vote(self) -> _Vote:
         holders = [holder for holder in self._holders if not holder.is_empty]
-        lengths = [zlib.crc32(repr(holder.lengths).encode()) for holder in holders]
         is_cut = not self._is_given and len(self._parts) > 1
         items = 0 if self._is_given else sum(holder.items for holder in holders)
         return _Vote(
@@ -192,10 +179,7 @@ class CutBatch:
             parts=len(self._parts),
             asked=1 if self._is_given else min(self.count, _NEVER),
             minus_limit=-self._limit(),
-            is_uncounted=any(holder.doubt for holder in holders),
             has_watched_lists=is_cut and bool(holders[0].lists_like_rows),
-            lengths=_NEVER if is_cut else max(lengths, default=-1),
-            minus_lengths=-min(lengths, default=_NEVER),
             items=items,
             minus_items=-(items or _NEVER),
         )
@@ -215,6 +199,14 @@ class CutBatch:
 def require_count(microbatches: int) -> None:
     if not isinstance(microbatches, int) or microbatches < 1:
         raise ValueError(f"microbatches must be a whole number from 1, not {microbatches!r}")
+
+
+def _loses_gradient(path: str) -> ValueError:
+    leaf = f"the batch's {path!r}" if path else "the batch"
+    return ValueError(
+        f"{leaf} requires a gradient, but only the parameters get one. "
+        "Make it inside the loss, from weights that are among the parameters, or pass its .detach()"
+    )
 
 
 def _uncuttable(reason: str) -> ValueError:

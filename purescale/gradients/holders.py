@@ -57,11 +57,6 @@ class Holder:
         """Unless `doubt` says otherwise. A batch with nothing that has a length counts as one row."""
         return 0 if self.is_empty else self._counts[0][1] if self._counts else 1
 
-    @property
-    def lengths(self) -> list[int]:
-        """Batches that agree in these have as many rows, whichever of them counts the rows."""
-        return sorted([*(count for _, count in self._counts), *map(len, self._lists)])
-
     @cached_property
     def doubt(self) -> str | None:
         """Why the number of rows cannot be told, if it cannot."""
@@ -96,6 +91,10 @@ class Holder:
         """Take note that another rank has another number of them."""
         if self.has_only_lists:
             self.doubt = self._list_doubt(self._alike_lists[0])
+
+    @property
+    def wants_gradient(self) -> bool:
+        return any(getattr(x, "requires_grad", False) for x in self._arrays)
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """With their paths, and in the order of those."""

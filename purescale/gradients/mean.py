@@ -31,7 +31,7 @@ class Mean:
     def __add__(self, term: "Counted") -> "Counted": ...
     def __add__(self, term: "Counted | Scalar") -> "Counted":
         # Numbers that are equal here may differ on another rank, which would then have more terms.
-        if isinstance(term, Mean) and term.count is self.count:
+        if isinstance(term, Mean) and isinstance(term.count, Tensor) and term.count is self.count:
             return Mean(self.total + term.total, self.count)
         if isinstance(term, Counted):
             return terms_of(self) + term

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 T = TypeVar("T", bound=Tensor)
 
@@ -44,3 +46,36 @@ def never_compile(function: Any) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def saved(node: Node, name: str, default: Any = None) -> Any:
+    """An argument or a result of a node's forward operation, if it was kept. Nothing public shows them."""
+    return getattr(node, f"_saved_{name}", default)
+
+
+def output_shape(node: Node, number: int = 0) -> torch.Size:
+    """The shape of a result of the node's forward operation."""
+    return torch.Size(node._input_metadata[number].shape)
+
+
+def function_of(node: Node) -> type | None:
+    """The `autograd.Function` that made the node, unless it is one of torch's own operations."""
+    return getattr(node, "_forward_cls", None)
+
+
+def nodes_made() -> int:
+    """How many nodes autograd has made on this thread."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def hooks_made() -> int:
+    """How many hooks of any kind the process has registered."""
+    return RemovableHandle.next_id
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator, also in a backward pass. torch documents the base class, in a private module."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # It would import the compiler, which takes seconds. Use `never_compile`.

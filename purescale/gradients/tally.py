@@ -1,83 +1,285 @@
 """Adding up losses and auxiliary results over microbatches and ranks."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.gradients.auxiliary import Auxiliary
-from purescale.gradients.mean import Mean, Terms, divisor_of, without_empty_nan
-from purescale.trees.devices import to_device
+from purescale.gradients.counting import Term
+from purescale.gradients.inspection import Habits, Inspection
+from purescale.gradients.mean import Counted, Scalar, as_float64, divisor_of, terms_of, without_empty_nan
+from purescale.gradients.weighing import ADVICE, described
+
+MOST_MEANS = 31
+_SLOTS = 1 + MOST_MEANS  # The first is the Sum's.
+
+
+class Outcome(NamedTuple):
+    """What all ranks learn of one batch."""
+
+    loss: Any
+    """With its aux, if any."""
+    factor: Tensor | None
+    """What the gradients must still be multiplied by."""
+    counts: Tensor
+    needs_counts: bool
+    """Whether the gradients are right only if each backward pass started from the true counts."""
+    problem: str | None
+    faults: Tensor | None
+    """Whether the terms differ in form, and whether the counts were misguessed. Only the device knows."""
+    terms: str
+    has_failed_before: bool
+
+
+@dataclass
+class _Flags:
+    """What the hosts know. They add it up, so a sum and a sum of squares tell whether all agree."""
+
+    parts: int = 0
+    forms: int = 0
+    squared_forms: int = 0
+    aux: int = 0
+    squared_aux: int = 0
+    has_sum: int = 0
+    has_many_counts: int = 0
+    is_bent: int = 0
+    has_problem: int = 0
+    has_checks: int = 0
+    has_failed_before: int = 0
 
 
 class Tally:
-    """One call's losses, among the ranks that take different rows. Nothing here waits for the device."""
+    """One call's losses, among the ranks that take different rows. Nothing here waits for the device.
 
-    def __init__(self, rows: Backend, microbatches: int, *, has_aux: bool, loss_scale: Any = None) -> None:
-        self._backend, self._microbatches, self._has_aux = rows, microbatches, has_aux
+    Args:
+        counts: The `Outcome.counts` of an earlier pass over the same batch.
+    """
+
+    def __init__(
+        self,
+        rows: Backend,
+        microbatches: int,
+        *,
+        has_aux: bool,
+        loss_scale: Any = None,
+        counts: Tensor | None = None,
+    ) -> None:
+        self._rows, self._microbatches, self._counts = rows, microbatches, counts
+        self._wide = partial(as_float64, device=rows.device)
         self._scale = None if loss_scale is None else self._wide(getattr(loss_scale, "value", loss_scale))
-        self._sums = torch.zeros(2, dtype=torch.float64, device=rows.device)
-        self._seed: Tensor | None = None
-        self._aux = Auxiliary(rows, microbatches)
+        self._aux = Auxiliary(rows, microbatches) if has_aux else None
+        # A total and a count for each slot, then the sums that check the plain losses' weights.
+        self._sums = torch.zeros(2 * _SLOTS + 4, dtype=torch.float64, device=rows.device)
+        self._flags = _Flags()
+        self._problem: str | None = None
+        self._terms: list[Term] = []
+        self._slots: int | slice = 1
+        self._guesses: Tensor | None = None
 
-    def add(self, output: Any, rows: Callable[[], int]) -> Tensor:
-        """Count what a loss function returned for a microbatch, and give the sum to differentiate."""
-        if self._has_aux:
+    def refuse(self, problem: str | None) -> None:
+        """Have every rank raise, once the call's transfers are over."""
+        self._problem = self._problem or problem
+
+    def add(self, output: Any, inspection: Inspection, loss_fn: Callable[..., Any], *inputs: Any) -> Tensor:
+        """Count a microbatch's `output = loss_fn(*inputs)`, and give the totals to differentiate."""
+        if self._aux is not None:
             if not isinstance(output, tuple) or len(output) != 2:
                 raise TypeError("with has_aux=True, the loss function must return a pair (loss, aux)")
-            output, aux = output
-            self._aux.add(aux)
-        if isinstance(output, Terms):
-            raise TypeError("two Means with different counts cannot be added, as a loss has one count")
-        total = output.total if isinstance(output, Mean) else output
+            self._aux.add(output[1])
+            output, loss_fn = output[0], partial(_first_of, loss_fn)
+        is_counted = isinstance(output, Counted)
+        has_sum, pairs = is_counted and terms_of(output).sum is not None, _checked_pairs(output)
+        inspection.check([total for total, _ in pairs], is_plain=not is_counted)
+        if not is_counted:
+            pairs = [self._weighted(output, inspection, loss_fn, inputs)]
+        totals, values = [], []
+        for place, (total, count) in enumerate(pairs):
+            total, wide = total.reshape(()).double(), self._wide(count).reshape(())
+            may_be_empty = (isinstance(count, Tensor) or not count) and place >= has_sum
+            totals.append(without_empty_nan(total, wide) if may_be_empty else total)
+            values += [self._wide(totals[-1]), wide]
+        self.refuse(inspection.problem)
+
+        first, flags, form = int(not has_sum), self._flags, 2 * len(pairs) + has_sum
+        self._sums[2 * first : 2 * first + len(values)].add_(torch.stack(values))
+        flags.parts, flags.forms, flags.squared_forms = (
+            flags.parts + 1,
+            flags.forms + form,
+            flags.squared_forms + form**2,
+        )
+        flags.has_sum |= has_sum
+        flags.has_many_counts |= len(pairs) > 1 and (
+            has_sum or any(_differ(n, pairs[0][1]) for _, n in pairs)
+        )
+        self._slots = first if len(pairs) == 1 else slice(first, first + len(pairs))
+        return totals[0] if len(totals) == 1 else torch.stack([x.to(self._rows.device) for x in totals])
+
+    def seed(self) -> Tensor:
+        """The cotangent for the latest totals. Every rank first asks for it after the same microbatch.
+
+        Unless they were given, the true counts are known only at the end. Until then a guess keeps 16-bit
+        gradients in range.
+        """
+        if self._guesses is None:
+            counts = self._counts
+            if counts is None:
+                counts = self._total(self._sums[1 : 2 * _SLOTS : 2] * self._microbatches)
+            self._guesses = divisor_of(counts)
+        return (1 if self._scale is None else self._scale) / self._guesses[self._slots]
+
+    def finish(self, dtype: torch.dtype, *, is_bent: bool = False) -> Outcome:
+        """Every rank calls it. `is_bent` says that a backward pass was not linear in its seed."""
+        flags = self._share(is_bent)
+        totals, counts = self._sums[: 2 * _SLOTS].view(-1, 2).unbind(1)
+        divisors = divisor_of(counts)
+        loss, factor, faults = (totals / divisors).sum(), None, None
+        is_guessed = self._guesses is not None and self._microbatches > 1
+        if self._guesses is not None and (is_guessed or self._scale is not None):
+            factor = self._guesses[1] / divisors[1]
+        needs_counts = is_guessed and bool(flags.has_many_counts or flags.is_bent)
+        checks_guesses = is_guessed and (needs_counts or self._counts is not None)
+        if flags.has_checks or checks_guesses:
+            is_misguessed = self._is_misguessed(counts, flags) if checks_guesses else counts[0] != 0
+            faults = torch.stack([self._differs_in_form(counts[1]), is_misguessed])
+            if not faults.is_cpu:  # The host will hear of it late. Meanwhile, nothing must look right.
+                poison = torch.ones_like(loss).masked_fill(faults.any(), torch.nan)
+                loss, factor = loss * poison, poison if factor is None else factor * poison
+        if factor is not None and self._scale is not None:
+            factor = factor / self._scale
+        problem = self._agreed_problem(flags)
+        result: Any = loss.to(dtype)
+        if self._aux is not None and problem is None:
+            result = result, self._aux.finish(is_alike=self._rows.size * flags.squared_aux == flags.aux**2)
+        terms = described(self._terms) if self._terms and faults is not None else ""
+        return Outcome(
+            result, factor, counts, needs_counts, problem, faults, terms, bool(flags.has_failed_before)
+        )
+
+    def _weighted(
+        self, loss: Tensor, inspection: Inspection, loss_fn: Callable[..., Any], inputs: Any
+    ) -> tuple[Tensor, Scalar]:
+        weight, terms = inspection.weigh(loss, loss_fn, *inputs)
+        count = self._wide(weight.count) if isinstance(weight.count, Tensor) else weight.count
+        self._terms = terms or self._terms
+        if isinstance(weight.form, Tensor) or weight.form or weight.is_miscounted is not None:
+            # Where nothing was counted, a factor may be NaN.
+            form, misses = self._wide(weight.form).nan_to_num(0, 0, 0), weight.is_miscounted
+            checks = [count * form, count * form**2, count * weight.rounding**2]
+            self._sums[-4:].add_(torch.stack([*map(self._wide, [*checks, 0 if misses is None else misses])]))
+            self._flags.has_checks = 1
+        return loss.double() * count, count
+
+    def _share(self, is_bent: bool) -> _Flags:
+        """Add up the sums and the flags. On CPUs, one message carries both."""
+        flags, rows = self._flags, self._rows
+        flags.is_bent, flags.has_problem = is_bent, self._problem is not None
+        flags.has_failed_before = rows.checks.has_failed()
+        if rows.size == 1:
+            return flags
+        flags.aux = 0 if self._aux is None else self._aux.signature()
+        flags.squared_aux = flags.aux**2
+        table = torch.tensor(list(vars(flags).values()), dtype=torch.float64, device="cpu")
+        if self._sums.is_cpu:
+            self._sums, table = self._total(torch.cat([self._sums, table])).split(
+                [len(self._sums), len(table)]
+            )
+        else:
+            self._total(self._sums)
+            self._total(table)
+        return _Flags(*map(int, table.tolist()))
+
+    def _agreed_problem(self, flags: _Flags) -> str | None:
+        if flags.has_problem:
+            problem: str = next(filter(None, all_gather_json(self._rows.group, self._problem)))
+            return problem
+        if flags.parts * flags.squared_forms != flags.forms**2:
+            return (
+                "the loss adds other Means and Sums in one rank or microbatch than in another, so they "
+                "cannot be paired. Return the same terms everywhere, with ps.Mean(0 * total, 0) for one "
+                "that is absent"
+            )
+        return None
+
+    def _differs_in_form(self, count: Tensor) -> Tensor:
+        mean, mean_square, rounding = (self._sums[-4:-1] / divisor_of(count)).unbind()
+        return (mean_square - mean**2 > 1e-14 * (1 + mean_square) + 16 * rounding) | (self._sums[-1] != 0)
+
+    def _is_misguessed(self, counts: Tensor, flags: _Flags) -> Tensor:
+        """One factor corrects the gradients only if it is that of every term."""
+        ratios = (self._guesses if self._guesses is not None else counts) / divisor_of(counts)
+        is_exact = flags.has_sum or flags.is_bent or self._counts is not None
+        errors = (ratios - (1 if is_exact else ratios[1])).abs().where(counts != 0, 0)
+        return (errors > 1e-9 * ratios).any()
+
+    def _total(self, x: Tensor) -> Tensor:
+        self._rows.group.all_reduce(x, "sum", label="loss").wait()
+        return x
+
+
+def require_right(outcome: Outcome, backend: Backend, habits: Habits) -> None:
+    """Raise what is wrong with an outcome. Only a function's first check on a GPU waits for it."""
+    if outcome.has_failed_before:
+        backend.checks.require()
+    if outcome.problem is not None:
+        raise ValueError(outcome.problem)
+    if outcome.faults is None:
+        return
+    backend.checks.add(outcome.faults, partial(_verdict, outcome.terms, habits.counts_first))
+    if outcome.faults.is_cpu or not habits.has_waited:
+        habits.has_waited = True
+        backend.checks.require()
+
+
+def _verdict(terms: str, has_counted: bool, faults: list[bool]) -> str | None:
+    if faults[0]:
+        return (
+            f"the loss{f', {terms},' if terms else ''} has no one count: its means' counts do not go "
+            f"together, or a factor or another term differs between ranks or microbatches. {ADVICE}"
+        )
+    if faults[1] and has_counted:
+        return (
+            "the loss gave other counts when it was called again on the same batch. Let it depend only on "
+            "its arguments and on the generators of torch, NumPy and random, or use one microbatch"
+        )
+    if faults[1]:
+        return (
+            "an asynchronous pipeline cannot know the counts of an update's Means and Sums before its first "
+            "backward pass, and they differ by microbatch. Return one ps.Mean(total, count), or use a "
+            "synchronous schedule"
+        )
+    return None
+
+
+def _checked_pairs(loss: Any) -> list[tuple[Tensor, Scalar]]:
+    pairs: list[tuple[Any, Scalar]] = terms_of(loss).pairs() if isinstance(loss, Counted) else [(loss, 1)]
+    if len(pairs) > 1 and len(terms_of(loss).means) > MOST_MEANS:
+        raise ValueError(f"a loss may add at most {MOST_MEANS} Means: add the totals of those with one count")
+    for total, count in pairs:
         if not isinstance(total, Tensor) or total.numel() != 1 or not total.is_floating_point():
             found = (
                 f"{total.dtype} {tuple(total.shape)}" if isinstance(total, Tensor) else type(total).__name__
             )
             hint = "; pass has_aux=True to return more" if isinstance(total, tuple) else ""
             raise TypeError(
-                f"the loss must be a floating scalar tensor or a ps.Mean of one, not {found}{hint}"
+                f"the loss must be a floating scalar tensor, or a ps.Mean or ps.Sum of one, not {found}{hint}"
             )
-        total = total.reshape(()).double()
-        if isinstance(output, Mean):
-            count = self._wide(output.count)
-            if count.numel() != 1:
-                raise TypeError(f"the loss's count must be a scalar, not of shape {tuple(count.shape)}")
-            if isinstance(output.count, Tensor) and output.count.requires_grad:
-                raise ValueError("no gradient can pass through the loss's count; give ps.Mean count.detach()")
-            total = without_empty_nan(total, count.reshape(()))
-        else:
-            weight = 1 if self._microbatches == self._backend.size == 1 else rows()
-            total, count = (total if weight else total.nan_to_num()) * weight, self._wide(weight)
-        self._sums += torch.stack([self._wide(total), count.reshape(())])
-        return total
+        if isinstance(count, Tensor) and count.numel() != 1:
+            raise TypeError(f"the loss's count must be a scalar, not of shape {tuple(count.shape)}")
+        if isinstance(count, Tensor) and count.requires_grad:
+            raise ValueError("no gradient can pass through the loss's count; give ps.Mean count.detach()")
+    return pairs
 
-    def seed(self) -> Tensor:
-        """The cotangent for each sum. Every rank first asks for it after the same microbatch.
 
-        The true count is known only at the end. Until then an estimate keeps 16-bit gradients in range.
-        """
-        if self._seed is None:
-            estimate = divisor_of(self._total(self._sums[1:].clone())[0]) * self._microbatches
-            self._seed = (1 if self._scale is None else self._scale) / estimate
-        return self._seed
+def _differ(count: Scalar, other: Scalar) -> bool:
+    """Whether two counts may differ, for all that the host knows."""
+    return count is not other and (isinstance(count, Tensor) or isinstance(other, Tensor) or count != other)
 
-    def finish(self, dtype: torch.dtype) -> tuple[Any, Tensor | None]:
-        """The global loss (with aux, if any), and the factor that gradients still need, if any."""
-        total, count = self._total(self._sums)
-        count = divisor_of(count)
-        loss = (total / count).to(dtype)
-        is_exact = self._microbatches == 1 and self._scale is None
-        correction = None if self._seed is None or is_exact else 1 / (self._seed * count)
-        return (loss, self._aux.finish(is_alike=False)) if self._has_aux else loss, correction
 
-    def _total(self, x: Tensor) -> Tensor:
-        self._backend.group.all_reduce(x, "sum", label="loss").wait()
-        return x
-
-    def _wide(self, x: Tensor | float) -> Tensor:
-        if isinstance(x, Tensor):
-            return to_device(x.detach(), self._backend.device).double()
-        return torch.full((), x, dtype=torch.float64, device=self._backend.device)
+def _first_of(loss_fn: Callable[..., Any], *inputs: Any) -> Any:
+    return loss_fn(*inputs)[0]

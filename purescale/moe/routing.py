@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.comm.scope import LOSS_SCOPE
 from purescale.modules.keys import fold_key
 from purescale.trees.layout import ROW_AXES
 
@@ -18,6 +19,8 @@ class Routing(NamedTuple):
     """Where each token goes, and how evenly the experts are used.
 
     The last three fields cover all ranks' tokens if the router was given a backend, and else this rank's.
+    But in the loss of `value_and_grad`, `evaluate` or a pipeline, `balance_loss` always covers all ranks',
+    unless `local_statistics=True` makes it this rank's own.
 
     Attributes:
         experts: Shape (..., k), int64: each token's experts, best first; -1 where dropped or masked.
@@ -101,7 +104,7 @@ def top2_gate(
 
     Args:
         logits: Shape (..., experts), with at least 2 experts.
-        backend: As for `top_k`. Without it the balancing loss is this rank's own, as FairScale's is.
+        backend: As for `top_k`.
         key: An integer, or a CPU generator to draw one from. With None the second likeliest is taken.
         gumbel: Noise of the logits' shape, to use in place of a key's.
         mask: As for `top_k`.
@@ -197,12 +200,18 @@ def _balance(
     mass = (probabilities * mask[..., None]).reshape(-1, count).sum(0)
     tallies = torch.stack([tally(each, count) for each in (counted, choices, experts)])
     # One collective carries all four; float32 would miscount past 2^24 tokens.
-    sums = torch.cat([mass[None].double(), tallies.double()])
-    if backend is not None:
-        # Its derivative sums the ranks' cotangents. Each is that rank's share of the batch, so they make 1.
-        sums = _rows(backend).all_reduce(sums)
-    votes, wanted, load = sums[1:].detach()
+    own = torch.cat([mass[None].double(), tallies.double()])
+    scope, given = LOSS_SCOPE.get(), None if backend is None else _rows(backend)
+    # Its derivative sums the ranks' cotangents. Each is that rank's share of the batch, so they make 1.
+    sums = for_loss = own if given is None else given.all_reduce(own)
+    if scope is not None and scope.has_local_statistics:
+        for_loss = own
+    elif scope is not None and scope.rows.size > (1 if given is None else given.size):
+        for_loss = scope.rows.all_reduce(own)
+    votes, (wanted, load) = for_loss[1].detach(), sums[2:].detach()
     all_votes = votes.sum().clamp(min=1)
     tokens = all_votes / counted.shape[-1]
-    loss = (sums[0] / tokens * votes / all_votes).sum()
-    return loss.to(probabilities.dtype), load.long(), (wanted - load).sum().long()
+    loss = (for_loss[0] / tokens * votes / all_votes).sum().to(probabilities.dtype)
+    if scope is not None:
+        scope.note_statistic(loss, probabilities, "the experts' balancing loss")
+    return loss, load.long(), (wanted - load).sum().long()

@@ -12,13 +12,16 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from purescale.gradients.graphs import nodes_behind
 from purescale.gradients.holders import batch_tensors
+from purescale.gradients.inspection import Inspection
+from purescale.gradients.origins import Note
 from purescale.gradients.placeholders import materialise
+from purescale.gradients.private import hooks_made
 from purescale.gradients.reach import stray_backward
 from purescale.pipelining.aliases import ReadOnly, sharing
 from purescale.pipelining.hooks import require_unhooked, require_unused
 from purescale.pipelining.leaves import Leaves
 from purescale.pipelining.messages import Message
-from purescale.pipelining.private import base_of, has_hooks, hooks_made, is_watched
+from purescale.pipelining.private import base_of, has_hooks, is_watched
 from purescale.pipelining.skeletons import put_together, take_apart
 from purescale.pipelining.terms import Term, find_terms
 from purescale.trees.outline import PyTree
@@ -46,11 +49,19 @@ class Gradients(NamedTuple):
     """The places of the tensors that a later stage put hooks on."""
 
 
+class _Noted(NamedTuple):
+    """A stage's output, with what the loss's count and checks need to know of it."""
+
+    output: Any
+    notes: list[tuple[Tensor, Note]]
+    problem: str | None
+
+
 class Graph:
     """Links a stage's input to its output. It keeps neither's values, unless the backward pass needs them."""
 
-    def __init__(self, leaves: Leaves) -> None:
-        self._leaves = leaves
+    def __init__(self, leaves: Leaves, inspection: Inspection) -> None:
+        self._leaves, self._inspection = leaves, inspection
         self._hooks_before = hooks_made()
         self._given: list[ReadOnly] = []
         self._anchors: list[Tensor] = []
@@ -81,9 +92,12 @@ class Graph:
             tensors = [
                 next(entered) if wants else x for x, wants in zip(tensors, wants_gradient, strict=True)
             ]
-        return put_together(skeleton, tensors)
+        x = put_together(skeleton, tensors)
+        x, notes, self._inspection.problem = x if isinstance(x, _Noted) else (x, [], None)
+        self._inspection.receive(tensors, notes)
+        return x
 
-    def leave(self, output: Any, buffers: Iterable[Tensor]) -> Message:
+    def leave(self, output: Any, buffers: Iterable[Tensor], *, is_loss: bool) -> Message:
         """The message that carries the stage's output."""
         for given in self._given:
             given.require_unwritten()
@@ -94,6 +108,8 @@ class Graph:
         self._leaves.may_meet_hooks |= hooks_made() != self._hooks_before
         self._watched = [place for place, tensor in enumerate(self._entered) if is_watched(tensor)]
         skeleton, tensors = take_apart(output)
+        if not is_loss and ((notes := self._inspection.describe(tensors)) or self._inspection.problem):
+            skeleton, tensors = take_apart(_Noted(output, notes, self._inspection.problem))
         wants_gradient = list(map(_takes_gradient, tensors))
         self._edges = list(map(get_gradient_edge, compress(tensors, wants_gradient)))
         values = list(map(materialise, tensors))
@@ -148,7 +164,8 @@ class Graph:
                 hooks.enter_context(node.register_prehook(partial(on_output_grad, [terms.pop()])))
             if roots and inputs:
                 edges, cotangents = zip(*roots, strict=True)
-                torch.autograd.backward(edges, cotangents, inputs=inputs)
+                with self._inspection.backward((edge.node for edge in edges), cotangents):
+                    torch.autograd.backward(edges, cotangents, inputs=inputs)
         for path in leaves.with_gradients():  # From a backward pass inside a Function's own.
             on_weight_grad(path, leaves.weights[path])
         input_grads = list(self._input_grads)

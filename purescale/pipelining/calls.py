@@ -11,7 +11,9 @@ from torch import Tensor
 from purescale.comm import Backend
 from purescale.gradients.batches import CutBatch
 from purescale.gradients.draws import Draws
+from purescale.gradients.inspection import Habits, communicates, unwound
 from purescale.gradients.session import Session
+from purescale.gradients.tally import require_right
 from purescale.gradients.workspace import Workspace
 from purescale.optim import Optimizer
 from purescale.pipelining import checks, timing
@@ -44,17 +46,20 @@ def pipeline(
     *,
     has_aux: bool = False,
     run_empty: bool = False,
+    local_statistics: bool = False,
 ) -> "Pipeline":
     """Put stages on the devices of the `pipe` axis, to run as the schedule says. Every rank calls it.
 
     Args:
         stages: All stages, on every rank: written by hand, or from `split`.
-        loss_fn: `loss_fn(output, microbatch)` of the last stage's output: a `Mean`, or a mean over the rows.
+        loss_fn: `loss_fn(output, microbatch)` of the last stage's output. It returns what that of
+            `value_and_grad` does.
         schedule: Any valid schedule, with as many stages, and as many devices as the `pipe` axis.
         backend: A mesh with a `pipe` axis, or a backend with no named axes, which is all `pipe`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. Each loss that is returned is then such a pair.
         run_empty: Run the stages even on a microbatch with no rows, as they must be if they communicate. With
-            an `expert` axis they always are.
+            a `moe.Layer` or an `expert` axis they always are.
+        local_statistics: As for `value_and_grad`.
 
     Raises:
         ValueError: The stages, the schedule and the mesh do not match, or the ranks were given different
@@ -63,11 +68,10 @@ def pipeline(
     schedule = checked(schedule)
     pipe = checks.pipe_axis(stages, loss_fn, schedule, backend)
     checks.require_same_pipeline(stages, schedule, backend)
-    rows, count = backend.along(*ROW_AXES), schedule.microbatches
-    stages = tuple(stages)
-    courier = Courier(pipe, stages, has_aux=has_aux)
+    rows, count, stages = backend.along(*ROW_AXES), schedule.microbatches, tuple(stages)
+    courier, habits = Courier(pipe, stages, has_aux=has_aux), Habits(local_statistics)
     return Pipeline(
-        Setting(stages, loss_fn, schedule, count, backend, pipe, rows, courier, has_aux, run_empty)
+        Setting(stages, loss_fn, schedule, count, backend, pipe, rows, courier, has_aux, run_empty, habits)
     )
 
 
@@ -185,6 +189,7 @@ class Pipeline:
             interpreter.run(self._program)
             more = () if buffers is None else (interpreter.shared_buffers(),)
             draws.finish()
+            self._require_linear(interpreter.factors)
             if (agreement := feed.finish()) is not None:
                 losses = [_times(agreement, loss) for loss in losses]
         if not setting.has_aux:
@@ -251,13 +256,19 @@ class Pipeline:
             session = Session(params, self._space(params.layout), differentiate=differentiate)
             leaves_for = _always(Leaves(params.layout, session.weights, session))
             roll = Roll(setting.pipe, setting.pipe, parts)
-            interpreter = Interpreter(
-                setting, params.layout, leaves_for, _always(parts), draws, loss_scale, buffers, watch=watch
-            )
+            given = setting, params.layout, leaves_for, _always(parts), draws, loss_scale, buffers
+            interpreter = Interpreter(*given, watch=watch)
+            if differentiate and setting.habits.counts_first:
+                counter = Interpreter(*given, only_counts=True)
+                with unwound(setting.backend.device):
+                    counter.run(self._forward_program)
+                interpreter.counts = counter.result(0).counts
+                del counter
             interpreter.run(program)
-            loss, factor = interpreter.result(0)
+            outcome = interpreter.result(0)
+            loss, factor = outcome.loss, outcome.factor
             more: list[Any] = [] if buffers is None else [interpreter.shared_buffers()]
-            del interpreter, leaves_for
+            del interpreter, leaves_for, given
             roll.has_absentee()
             if (agreement := self._device_check.compare([roll], setting.pipe)) is not None:
                 loss, factor = _times(agreement, loss), agreement if factor is None else agreement * factor
@@ -267,7 +278,29 @@ class Pipeline:
                 session.close()
             draws.finish()
             parts.complaints.require_none_among(setting.backend)
+        may_guess = differentiate and setting.microbatches > 1 and not setting.habits.counts_first
+        if may_guess and outcome.problem is None and (outcome.needs_counts or self._is_bent_anywhere()):
+            setting.habits.counts_first = True
+            del more
+            return self._run(
+                program, params, batch, key=key, loss_scale=loss_scale, buffers=buffers, watch=watch
+            )
+        require_right(outcome, setting.backend, setting.habits)
         return (loss, *more) if more else loss
+
+    def _is_bent_anywhere(self) -> bool:
+        """Whether a stage's backward pass is not linear in its seed. The message goes from host to host."""
+        vote = torch.tensor([int(self._setting.habits.is_bent)], device="cpu")
+        self._setting.backend.group.all_reduce(vote, "max", label="linearity").wait()
+        return bool(vote)
+
+    def _require_linear(self, factors: list[Tensor]) -> None:
+        if factors and self._is_bent_anywhere() and ((torch.stack(factors) - 1).abs() > 1e-9).any():
+            raise ValueError(
+                "a gradient hook or an autograd.Function is not linear in its gradient, so it needs the "
+                "loss's true count, which an asynchronous pipeline knows only after an update's last "
+                "microbatch. Give all microbatches the same count, or use a synchronous schedule"
+            )
 
     @contextmanager
     def _calling(self, params: Sharded, buffers: Buffers | None, *, differentiate: bool) -> Iterator[None]:
@@ -289,7 +322,7 @@ class Pipeline:
 
     def _cutter(self, params: Sharded) -> Callable[..., CutBatch]:
         count, backend = self._setting.microbatches, self._setting.backend
-        runs_empty = self._setting.run_empty or params.layout.has_expert_axis
+        runs_empty = self._setting.run_empty or communicates(params.layout)
         return partial(CutBatch, count=count, backend=backend, is_scheduled=True, runs_empty=runs_empty)
 
     def _space(self, layout: Layout) -> Workspace:

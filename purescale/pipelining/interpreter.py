@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from purescale.comm import Backend, CollectiveError
 from purescale.gradients.batches import CutBatch
 from purescale.gradients.buffers import from_first_rank
 from purescale.gradients.draws import Draws
+from purescale.gradients.inspection import Habits, Inspection, outside_autocast
 from purescale.gradients.placeholders import materialise
-from purescale.gradients.tally import Tally
+from purescale.gradients.tally import Outcome, Tally, require_right
 from purescale.pipelining import checks
 from purescale.pipelining.backward import Gradients, Graph
 from purescale.pipelining.courier import Courier
@@ -41,6 +43,7 @@ class Setting:
     courier: Courier
     has_aux: bool
     run_empty: bool
+    habits: Habits
 
 
 @dataclass
@@ -59,6 +62,12 @@ class Interpreter:
     """Applies a stage's gradients, times a factor."""
     report: Callable[[int, Any], None] = lambda update, loss: None
     watch: Callable[[Action], AbstractContextManager[object]] = nullcontext
+    counts: Tensor | None = None
+    """The loss's counts, if an earlier pass has found them."""
+    only_counts: bool = False
+    """Whether this is that pass: it runs as training does, but no backward follows."""
+    factors: list[Tensor] = field(default_factory=list)
+    """What each reported update's gradients were corrected by."""
 
     _mail: dict[Address, Message] = field(default_factory=dict)
     _batches: dict[int, CutBatch] = field(default_factory=dict)
@@ -84,15 +93,14 @@ class Interpreter:
                 case Fetch(update):
                     self._fetch(update)
                 case Report(update):
-                    self.report(update, self.result(update)[0])
+                    self._report(update)
                     del self._mail[self._result_address(update)], self._batches[update]
                     self._tallies.pop(update, None)
         courier.drain()
 
-    def result(self, update: int) -> tuple[Any, Tensor | None]:
-        """The global loss, with aux if any, and the factor that the gradients still need."""
-        loss, factor = self._mail[self._result_address(update)].copy_of_value()
-        return loss, factor
+    def result(self, update: int) -> Outcome:
+        outcome: Outcome = self._mail[self._result_address(update)].copy_of_value()
+        return outcome
 
     def shared_buffers(self) -> dict[str, Tensor]:
         """Every stage's buffers, as the first replica has them."""
@@ -122,15 +130,27 @@ class Interpreter:
             self.setting.courier.drain()  # Every rank raises here, and may go on to use the backend.
             raise
 
+    def _report(self, update: int) -> None:
+        outcome = self.result(update)
+        try:
+            require_right(outcome, self.setting.backend, self.setting.habits)
+        except ValueError:
+            self.setting.courier.drain()  # As in `_fetch`.
+            raise
+        self.factors += [] if outcome.factor is None else [outcome.factor]
+        self.report(update, outcome.loss)
+
     def _act(self, action: Action) -> None:
         try:
             with self.watch(action):
                 if action.kind == "F":
                     self._forward(action)
-                elif action.kind == "U":
-                    self.update(action.stage, self.result(action.microbatch)[1])
-                else:
-                    self._backward(action)
+                    return
+                with outside_autocast(self.setting.backend.device):
+                    if action.kind == "U":
+                        self.update(action.stage, self.result(action.microbatch).factor)
+                    else:
+                        self._backward(action)
         except Exception as error:
             self.setting.courier.abandon()
             error.add_note(f"The pipeline was running {action}.")
@@ -140,26 +160,36 @@ class Interpreter:
         setting, (_, stage, number) = self.setting, action
         update, index = divmod(number, setting.microbatches)
         batch, is_last = self._batches[update], stage == len(setting.stages) - 1
-        # Experts' ranks call collectives, rows or no rows.
-        runs = not batch.is_empty(index) or setting.run_empty or self.layout.has_expert_axis
-        leaves = self.leaves_for(action)
-        graph, output = Graph(leaves), None
-        with self._seeded(action), batch.complaints.explaining(), leaves.session.phase(("F", stage)):
+        runs, leaves = batch.runs_empty or not batch.is_empty(index), self.leaves_for(action)
+        traces = not torch.is_grad_enabled()
+        inspection = Inspection(setting.habits, setting.rows, batch, index, traces=traces, stage=stage)
+        graph, output = Graph(leaves, inspection), None
+        with (
+            self._seeded(action),
+            batch.complaints.explaining(),
+            leaves.session.phase(("F", stage)),
+            inspection.forward(leaves.weights.values()),
+        ):
             address = Address("activation", stage, number)
             x = graph.enter(self._mail.pop(address)) if stage else graph.lend(batch[index])
             if runs:
-                output = self._call(stage, leaves, x)
+                output = inspection.call(partial(self._call, stage, leaves), x)
             if runs and is_last:
-                loss = setting.loss_fn(output, graph.lend(batch[index]))
-                output = self._tally(update).add(loss, lambda: batch.rows(index))
+                inputs = output, graph.lend(batch[index])
+                loss = inspection.call(setting.loss_fn, *inputs)
+                output = self._tally(update).add(loss, inspection, setting.loss_fn, *inputs)
                 leaves.session.reach.note(output)
-            message = graph.leave(output, self._own_buffers.get(stage, {}).values())
-        if torch.is_grad_enabled():
+            message = graph.leave(output, self._own_buffers.get(stage, {}).values(), is_loss=is_last)
+        if self._has_backward:
             self._graphs[stage, number] = graph
         if is_last:
             self._count_loss(update, number)
         else:
             self._mail[Address("activation", stage + 1, number)] = message
+
+    @property
+    def _has_backward(self) -> bool:
+        return torch.is_grad_enabled() and not self.only_counts
 
     def _call(self, number: int, leaves: Leaves, x: Any) -> Any:
         stage = self.setting.stages[number]
@@ -184,14 +214,14 @@ class Interpreter:
         if update not in self._tallies:
             rows, count = self.setting.rows, self.setting.microbatches
             self._tallies[update] = Tally(
-                rows, count, has_aux=self.setting.has_aux, loss_scale=self.loss_scale
+                rows, count, has_aux=self.setting.has_aux, loss_scale=self.loss_scale, counts=self.counts
             )
         return self._tallies[update]
 
     def _count_loss(self, update: int, number: int) -> None:
         """Seed the last stage's backward pass, and post the update's result once it is complete."""
         setting, tally = self.setting, self._tally(update)
-        if torch.is_grad_enabled():
+        if self._has_backward:
             seed = Gradients([tally.seed()])
             self._mail[Address("gradient", len(setting.stages) - 1, number)] = message_of(seed)
         self._losses[update] += 1

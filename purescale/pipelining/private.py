@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils.hooks import RemovableHandle
 
 
 def saved(node: Node, name: str) -> Any:
@@ -39,11 +38,6 @@ def leaf_of(node: Node) -> Tensor | None:
 
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
-
-
-def hooks_made() -> int:
-    """How many hooks of any kind the process has registered."""
-    return RemovableHandle.next_id
 
 
 def is_watched(tensor: Tensor) -> bool:

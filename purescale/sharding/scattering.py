@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import optree
 import torch
@@ -24,6 +25,11 @@ from purescale.trees.sharded import Sharded
 
 Init = Callable[[str, Tensor, torch.Generator], Tensor]
 
+if TYPE_CHECKING:
+
+    class ShardedTree(Sharded, Any):  # type: ignore[misc]
+        """A `Sharded` that may take the name of the tree it came from: `params = shard(params, ...)`."""
+
 
 def shard(
     params: PyTree,
@@ -40,7 +46,7 @@ def shard(
     reduce_dtype: torch.dtype | None = None,
     offload: bool = False,
     bucket_bytes: int | None = None,
-) -> PyTree:  # A `Sharded`; typed loosely so that `params = shard(params, ...)` passes type checkers.
+) -> "ShardedTree":
     """This rank's part of `params`, always a copy. Every rank calls it, with the same tree and options.
 
     Where ranks' values differ, the lowest rank that holds a parameter wins.
@@ -105,7 +111,7 @@ def shard(
     require_same_layout(layout, backend)
     if offload:
         take_share_of_cores()
-    return _scatter(layout, tensors, backend, init, seed)
+    return cast("ShardedTree", _scatter(layout, tensors, backend, init, seed))
 
 
 def _check_options(

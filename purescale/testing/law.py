@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend, CollectiveError, launch
-from purescale.gradients import Mean, value_and_grad
+from purescale.gradients import value_and_grad
 from purescale.gradients.holders import Holder
+from purescale.gradients.mean import Counted, terms_of
 from purescale.gradients.reach import nothing_reached, stray_backward
 from purescale.optim import Optimizer, step
 from purescale.optim.skipping import marks_on
@@ -29,8 +31,8 @@ _LAYOUTS = (
 )
 _ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4}
 _LOSS_HINT = (
-    "A plain loss must be a mean over rows. For any other count, return ps.Mean(total, count), both being "
-    "sums over rows. Add a penalty outside it: ps.Mean(total, count) + penalty."
+    "Rows must be independent. In ps.Mean(total, count), both must be sums over rows. "
+    "Add a penalty outside it: ps.Mean(total, count) + penalty."
 )
 _OPTIMIZER_HINT = (
     "An optimizer sees flat slices. For the whole model's norm, call ps.global_norm(grads, backend). "
@@ -46,7 +48,7 @@ class _Step(NamedTuple):
 
 
 def check_layouts(
-    loss_fn: Callable[[PyTree, PyTree], Tensor | Mean],
+    loss_fn: Callable[[PyTree, PyTree], Tensor | Counted],
     params: PyTree,
     batch: PyTree,
     *,
@@ -111,8 +113,8 @@ def check_layouts(
                 theirs = marks_on(cut(part.layout, wanted.grads.__getitem__), wanted.unused)
                 with _laid_at_the_optimizers_door():
                     part, state = step(opt, part, state, theirs, mesh)
-            grads, moved = (outline_of(unshard(tree, mesh))[1] for tree in (grads, part))
-            results.append(_Step(loss, grads, moved))
+            whole, moved = (outline_of(unshard(tree, mesh))[1] for tree in (grads, part))
+            results.append(_Step(loss, whole, moved))
         return results
 
     for layout in layouts:
@@ -137,7 +139,7 @@ def _laid_at_the_optimizers_door() -> Iterator[None]:
 
 
 def _one_process(
-    loss_fn: Callable[[PyTree, PyTree], Tensor | Mean],
+    loss_fn: Callable[[PyTree, PyTree], Tensor | Counted],
     outline: Outline,
     weights: Mapping[str, Tensor],
     batch: PyTree,
@@ -152,9 +154,12 @@ def _one_process(
         leaves = {path: x.detach().requires_grad_(path in outline.trainable) for path, x in params.items()}
         with torch.enable_grad():
             loss = loss_fn(outline.build(leaves), batch)
-            loss = loss.total / (loss.count or 1) if isinstance(loss, Mean) else loss
+            if isinstance(loss, Counted):
+                loss = reduce(torch.add, (total / (count or 1) for total, count in terms_of(loss).pairs()))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise TypeError("loss_fn must return a scalar tensor or a ps.Mean of one, and nothing else")
+            raise TypeError(
+                "loss_fn must return a scalar tensor or a ps.Mean or ps.Sum of one, and nothing else"
+            )
         if stray := [path for path, x in leaves.items() if x.grad is not None]:
             raise stray_backward(repr(stray[0]))
         if loss.requires_grad:

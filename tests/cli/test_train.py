@@ -111,7 +111,7 @@ def test_experts_train_alike_on_any_number_of_ranks(train):
     for layout in [f"--ranks {ranks} --zero {zero}" for ranks in (1, 2, 4) for zero in range(4)]:
         torch.testing.assert_close(train(f"--experts 4 {layout}"), alone)
     piped = train("--experts 4 --pipeline 1f1b --pipe-devices 2 --ranks 4 --microbatches 2")
-    torch.testing.assert_close(piped, train("--experts 4 --ranks 1 --microbatches 2"))
+    torch.testing.assert_close(piped, train("--experts 4 --ranks 2 --microbatches 2"))
 
 
 def test_the_experts_load_is_shown(command):

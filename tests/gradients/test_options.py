@@ -188,9 +188,9 @@ def test_batches_may_hold_arrays_mappings_and_constants():
 
 
 def test_nothing_gets_a_grad_attribute():
-    params, teacher, x = ({"w": t(1).requires_grad_()}, t(2).requires_grad_(), t(3).requires_grad_())
+    params, teacher, x = ({"w": t(1).requires_grad_()}, t(2).requires_grad_(), t(3))
     _, grads = ps.value_and_grad(lambda p, x: linear(p, x * teacher))(params, x)
-    assert (grads["w"], params["w"].grad, teacher.grad, x.grad) == (6, None, None, None)
+    assert (grads["w"], params["w"].grad, teacher.grad) == (6, None, None)
 
 
 def test_running_out_of_batches_is_an_error_not_a_hang():
@@ -219,7 +219,7 @@ def renormalise(params, x):
         (lambda p, x: p["w"] * x, t(1, 2), {}, r"floating scalar.*\(2,\)"),
         (lambda p, x: (linear(p, x), 1), t(1), {}, "has_aux=True"),
         (linear, t(1), {"has_aux": True}, r"pair \(loss, aux\)"),
-        (lambda p, x: ps.Mean(x.sum(), 1) + ps.Mean(x.sum(), 2), t(1), {}, "different counts"),
+        (lambda p, x: sum(ps.Mean(x.sum(), n) for n in range(32)), t(1), {}, "at most 31 Means"),
         (linear, {"x": t(1, 2), "y": t(1)}, {"microbatches": 2}, "'x' has 2 rows and its 'y' has 1"),
         (linear, None, {"microbatches": 2}, "no tensor"),
         (linear, t(1), {"microbatches": 0}, "whole number"),

@@ -48,7 +48,7 @@ def test_bytes_sent_are_the_least_for_the_level(zero, ranks):
             e.bytes for e in events if e.phase == "start" and not e.label.startswith(("gather", "reduce"))
         ]
         assert len(scalars) <= 6
-        assert max(scalars) <= 120
+        assert max(scalars) <= 640 * (ranks - 1)
 
     simulate(run, ranks)
 

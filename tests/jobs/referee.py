@@ -73,11 +73,13 @@ class Referee:
         whole = {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
         logits, _ = self.model(whole)
         total = token_losses(logits, whole)
-        # The balancing loss belongs to a microbatch of all ranks.
-        for index in range(plan.microbatches if self.job.top_k else 0):
-            part = {
-                n: torch.cat([s[n].tensor_split(plan.microbatches)[index] for s in shares]) for n in whole
-            }
+        parts = [whole]
+        if plan.microbatches > 1:  # Then each microbatch of each rank has its own balancing loss.
+            cut = [{name: x.tensor_split(plan.microbatches) for name, x in share.items()} for share in shares]
+            parts = [
+                {name: x[at] for name, x in share.items()} for share in cut for at in range(plan.microbatches)
+            ]
+        for part in parts if self.job.top_k else ():
             if len(part["input"]):
                 total = total + BALANCE_WEIGHT * self.model(part)[1] * (part["target"] != -100).sum()
         loss = total / max(1, int((whole["target"] != -100).sum()))

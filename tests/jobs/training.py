@@ -37,8 +37,7 @@ def lay_out(job, plan, mesh):
     options = {name: getattr(plan, name) for name in names}
     experts = r".*\.experts" if job.top_k and "expert" in plan.mesh and plan.spread_experts else None
     shard = partial(ps.shard, params, mesh, frozen=job.frozen, experts=experts, **options)
-    # The routers sum their load over the ranks, so even a rank with no rows must run them.
-    how = {"has_aux": plan.has_aux, "run_empty": bool(job.top_k) and "expert" not in plan.mesh}
+    how = {"has_aux": plan.has_aux, "local_statistics": bool(job.top_k) and plan.microbatches > 1}
     if plan.schedule is None:
 
         def loss_fn(params, batch):

@@ -13,8 +13,9 @@ MICROBATCHES = 2
 
 def expected_gradients(replicas):
     model, total = build(), 0
-    for index in range(MICROBATCHES):
-        tokens = torch.cat([rows.tensor_split(MICROBATCHES)[index] for rows in TOKENS.tensor_split(replicas)])
+    for tokens in (
+        x for rows in TOKENS.tensor_split(replicas) for x in rows.tensor_split(MICROBATCHES) if len(x)
+    ):
         total += loss_of(model(tokens), tokens).total
     loss = total / TOKENS.numel()
     loss.backward()
@@ -38,7 +39,7 @@ def test_stages_hand_on_their_balancing_loss(kind, sizes, zero, remat):
         mesh = backend.mesh(**sizes)
         apply, params = ps.functional(build(mesh), remat=remat)
         how = {"stages": 2, "example": TOKENS} if kind == "1f1b" else {"at": cuts}
-        pipe = ps.pipeline(ps.split(apply, **how), loss_of, schedule, mesh)
+        pipe = ps.pipeline(ps.split(apply, **how), loss_of, schedule, mesh, local_statistics=True)
         params = ps.shard(params, mesh, zero=zero, experts=ps.moe.FeedForward, placement=pipe.param_placement)
         rows = mesh.along("data", "expert")
         loss, grads = pipe.value_and_grad(params, TOKENS.tensor_split(rows.size)[rows.rank])

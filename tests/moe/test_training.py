@@ -68,10 +68,13 @@ def batches_of(rows, spread=1.0):
 def expected_gradients(params, batches, microbatches=1, k=2):
     params = {name: x.detach().requires_grad_() for name, x in params.items()}
     total = 0
-    for index in range(microbatches):
-        x, counts = (
-            torch.cat([b[key].tensor_split(microbatches)[index] for b in batches]) for key in batches[0]
-        )
+    # With several microbatches, each of each rank has its own balancing loss.
+    parts = [[torch.cat([b[key] for b in batches]) for key in batches[0]]]
+    if microbatches > 1:
+        parts = [
+            x for b in batches for x in zip(*(x.tensor_split(microbatches) for x in b.values()), strict=True)
+        ]
+    for x, counts in parts:
         y, balance = by_loop(params, x, k)
         total += (y.square() * counts).sum() + balance * counts.sum()
     loss = total / max(1, sum(batch["counts"].sum() for batch in batches))
@@ -87,7 +90,9 @@ def on_mesh(fn, sizes, engine="simulated"):
 def gradients(mesh, batches, microbatches=1, k=2, remat=None, experts=ps.moe.FeedForward, **options):
     apply, params = ps.functional(Model(mesh, k), remat=remat)
     params = ps.shard(params, mesh, experts=experts, **options)
-    grad_fn = ps.value_and_grad(partial(mean_loss, apply), mesh, microbatches=microbatches)
+    grad_fn = ps.value_and_grad(
+        partial(mean_loss, apply), mesh, microbatches=microbatches, local_statistics=microbatches > 1
+    )
     # The second call follows the order of transfers that the first learnt, here with other rows.
     grad_fn(params, batches[-1 - mesh.rank])
     loss, grads = grad_fn(params, batches[mesh.rank])
@@ -199,8 +204,11 @@ def test_a_replicated_gradient_counts_once_in_the_norm(zero):
         params = ps.shard(
             {"dense": torch.zeros(1), "stack": torch.zeros(2)}, mesh, zero=zero, experts="stack"
         )
+
         # Each rank's loss is half of the mean.
-        loss_fn = lambda params, _: (12 * params["dense"] + 2 * (3 + mesh.rank) * params["stack"]).sum()  # noqa: E731
+        def loss_fn(params, _):
+            return ps.Mean((12 * params["dense"] + 2 * (3 + mesh.rank) * params["stack"]).sum(), 1)
+
         return ps.global_norm(ps.value_and_grad(loss_fn, mesh)(params, torch.zeros(1))[1], mesh).item()
 
     assert on_mesh(rank, {"expert": 2}) == pytest.approx([13, 13])

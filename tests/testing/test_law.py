@@ -21,7 +21,7 @@ def model_and_batch(dtype=torch.float64, dropout=0.0):
 def token_loss(apply, reduction="sum"):
     def loss_fn(params, batch):
         loss = cross_entropy(apply(params, batch[0]).flatten(0, 1), batch[1].flatten(), reduction=reduction)
-        return ps.Mean(loss, (batch[1] != -100).sum()) if reduction == "sum" else loss
+        return ps.Mean(loss, (batch[1] != -100).sum() if reduction == "sum" else 1)
 
     return loss_fn
 

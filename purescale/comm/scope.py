@@ -1,0 +1,29 @@
+"""What code inside a loss can learn of the call that runs it: whose rows make up the batch."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from purescale.comm.backend import Backend
+
+
+class LossScope(Protocol):
+    """It holds while a loss or a stage runs, and again while its backward pass recomputes."""
+
+    rows: "Backend"
+    """The ranks that take different rows."""
+    has_local_statistics: bool
+    """Whether each microbatch of each rank keeps its statistics to itself."""
+    has_communicated: bool
+
+    def note_statistic(self, statistic: Tensor, source: Tensor, name: str) -> None:
+        """Say that a tensor, which errors call `name`, stands for all the rows of `source`.
+
+        A loss that uses it is refused where several microbatches would each have their own.
+        """
+
+
+# A module's forward takes no argument that could carry it, and a router is a plain function.
+LOSS_SCOPE: ContextVar[LossScope | None] = ContextVar("loss_scope", default=None)

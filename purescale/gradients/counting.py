@@ -1,0 +1,271 @@
+"""Reading, from autograd's graph, the terms that a scalar loss is a sum of, and the count of each mean."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from purescale.gradients.graphs import nodes_behind
+from purescale.gradients.mean import Scalar
+from purescale.gradients.origins import Origin, look_behind, name_of, note_on, outsiders
+from purescale.gradients.private import output_shape, saved
+
+_MEAN = 1  # As torch numbers its reductions.
+_SAME_VALUE = {
+    "ToCopy",
+    "Clone",
+    "Alias",
+    "View",
+    "UnsafeView",
+    "ReshapeAlias",
+    "Squeeze",
+    "Unsqueeze",
+    "Select",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One addend of a loss."""
+
+    name: str
+    origin: Origin
+    factors: tuple[Scalar, ...] = ()
+    count: Scalar | None = None
+    """Only a mean has one."""
+    constants: tuple[Tensor, ...] = ()
+    """Sums of what a penalty reads besides the weights. They are alike everywhere, unless they are rows."""
+    is_miscounted: Tensor | None = None
+    """For what looks like one of torch's means: whether it was divided by something else."""
+
+
+@dataclass(eq=False)
+class _Found:
+    node: Node
+    factors: tuple[Scalar, ...]
+    count: Scalar | None = None
+    is_miscounted: Tensor | None = None
+
+
+class Reader:
+    """Reads the scalars of one microbatch.
+
+    Attributes:
+        dividers: Nodes whose gradient is NaN, and should be 0, where the count is 0.
+        is_bare: Whether no sum of scalars was met.
+    """
+
+    def __init__(self, rows: Callable[[], int], tensors: Callable[[], Sequence[Tensor]]) -> None:
+        """They give the number of the microbatch's rows, and the batch's tensors."""
+        self._rows, self._tensors = rows, tensors
+        self.dividers: list[Node] = []
+        self.is_bare = True
+
+    def terms(self, root: Node, *, is_whole: bool) -> list[Term]:
+        """The terms that are not constant. Unless `is_whole`, the scalar may be one row's, with none."""
+        found = list(self._addends(root, ()))
+        if not is_whole and not all(_is_whole(each) for each in found if each.count is not None):
+            return []
+        if not is_whole and output_shape(root) and not any(map(_is_loss, found)):
+            return []
+        means = [each.node for each in found if each.count is not None]
+        terms: list[Term] = []
+        for each in found:
+            node, factors, count = each.node, each.factors, each.count
+            if (note := note_on(node)) and note.terms:
+                terms += [replace(term, factors=factors + term.factors) for term in note.terms]
+                continue
+            # Whatever a lone mean reads, its count is a right weight.
+            is_lone = is_whole and len(found) == 1 and count is not None
+            origin, constants = (Origin.ROWS, ()) if is_lone else self._origin(node, means, count is not None)
+            name = re.sub("(?<=[a-z])(?=[A-Z])", "_", name_of(node).lstrip("_")).lower()
+            name = "weight" if name == "tap" or not node.next_functions else name
+            name = note.name if note and note.name else name
+            terms.append(Term(name, origin, factors, count, constants, each.is_miscounted))
+        return terms
+
+    def _addends(self, root: Node, factors: tuple[Scalar, ...]) -> Iterator[_Found]:
+        pending = [(root, factors)]
+        while pending:
+            node, factors = pending.pop()
+            if note_on(node):
+                yield _Found(node, factors)
+                continue
+            name, inputs = name_of(node), [child for child, _ in node.next_functions]
+            if name in ("Add", "Sub", "Rsub"):
+                alpha, self.is_bare = saved(node, "alpha", 1), False
+                scales = {"Add": (1, alpha), "Sub": (1, -alpha), "Rsub": (-alpha, 1)}[name]
+                sides = [(x, factors + (k,) * (k != 1)) for x, k in zip(inputs, scales, strict=False) if x]
+                pending += reversed(sides)
+            elif name == "Neg" and inputs[0]:
+                pending.append((inputs[0], (*factors, -1)))
+            elif name in _SAME_VALUE and inputs[0] and _input_shape(node).numel() == 1:
+                pending.append((inputs[0], factors))
+            elif name == "Div" and (mean := self._divided_sum(node, factors)):
+                yield mean
+            elif name in ("Mul", "Div") and (scaled := self._scaled(node)):
+                if isinstance(scaled[1], Tensor) or scaled[1]:
+                    pending.append((scaled[0], (*factors, scaled[1])))
+            elif name in ("Mean", "Sum"):
+                yield from self._reduced(node, factors)
+            else:
+                yield _Found(node, factors, self._count_of_loss(node))
+
+    def _scaled(self, node: Node) -> tuple[Node, Scalar] | None:
+        """The side of a product or quotient that is scaled, and what by: a number, or a learnt weight."""
+        left, right = [*(child for child, _ in node.next_functions), None][:2]
+        is_product, operand = name_of(node) == "Mul", "other"
+        if left is None or (right is not None and look_behind(right).origin is Origin.ROWS):
+            if not is_product or (left is not None and look_behind(left).origin is Origin.ROWS):
+                return None
+            left, right, operand = right, left, "self"
+        if right is not None:
+            self.dividers.append(node)
+        factor = saved(node, operand)
+        if isinstance(factor, Tensor):
+            factor = factor.item() if factor.is_cpu and right is None else factor.detach().reshape(())
+        if not is_product:
+            factor = 1 / factor if isinstance(factor, Tensor) or factor else torch.inf
+        return None if left is None else (left, factor)
+
+    def _reduced(self, node: Node, factors: tuple[Scalar, ...]) -> Iterator[_Found]:
+        """A mean or a sum of elements, which may themselves be whole losses."""
+        below, size, is_mean = _below(node), _input_shape(node).numel(), name_of(node) == "Mean"
+        plain = _Found(node, factors, self._count_of_mean(node) if is_mean else None)
+        inner = None
+        if name_of(below) in ("Stack", "Cat") and len(below.next_functions) == size:
+            share, self.is_bare = (*factors, 1 / size) if is_mean else factors, False
+            inner = [x for child, _ in below.next_functions if child for x in self._addends(child, share)]
+            if size == self._rows() and all(map(self._fits_one_row, inner)):
+                inner = None
+        elif size == 1:
+            inner = list(self._addends(below, factors))
+        yield from inner if inner and any(map(_is_loss, inner)) and all(map(_is_whole, inner)) else [plain]
+
+    def _fits_one_row(self, found: _Found) -> bool:
+        """Whether this is a mean over as many positions as a row has, give or take a shift of the labels."""
+        if found.count is None or not _reads_rows(found):
+            return False
+        rows, length = self._rows(), (_input_shape(found.node) or [1])[0]
+        shapes = [x.shape for x in self._tensors() if x.dim()]
+        dims = (
+            slice(1, 2) if len({shape[0] for shape in shapes}) == 1 else slice(2)
+        )  # Rows may come in a list.
+        return length == 1 or (length != rows and any(n - length in (0, 1) for x in shapes for n in x[dims]))
+
+    def _count_of_mean(self, node: Node) -> int | None:
+        below, shape = _below(node), _input_shape(node)
+        if below.name() in ("MeanBackward1", "SumBackward1") and 0 in (saved(below, "dim") or ()):
+            whole = _input_shape(below)
+            if whole[0] == self._rows() and (shape or [0])[0] != whole[0]:  # The rows are gone already.
+                return whole.numel() if name_of(below) == "Mean" else None
+            if whole[0] == self._rows() and name_of(below) == "Mean":
+                return whole.numel()
+        return shape.numel()
+
+    def _count_of_loss(self, node: Node) -> Scalar | None:
+        """That of a loss function with `reduction="mean"` and a kernel of its own."""
+        if saved(node, "reduction") != _MEAN:
+            return None
+        if name_of(node).startswith("NllLoss"):
+            if saved(node, "weight") is not None:
+                self.dividers.append(node)
+            count: Tensor = saved(node, "total_weight").detach()
+            return count
+        shape = _input_shape(node)
+        return (
+            shape[:-1].numel()
+            if name_of(node).endswith("MarginLoss") and "Multi" in node.name()
+            else shape.numel()
+        )
+
+    def _divided_sum(self, node: Node, factors: tuple[Scalar, ...]) -> _Found | None:
+        """Those of torch's means that it makes by dividing a sum."""
+        chain = [node]
+        while len(chain) < 5 and any(child for child, _ in chain[-1].next_functions):
+            chain.append(_below(chain[-1]))
+        names, (numerator, *others) = " ".join(map(name_of, chain[1:])) + " ", node.next_functions
+        if numerator[0] is None or any(child for child, _ in others):
+            return None
+        if not names.startswith(("Sum ", "Nansum ", "Neg Sum ")):
+            return None
+        divisor = saved(node, "other")
+        if node.name() == "DivBackward1":  # Only C++ divides by a bare number: probabilities as targets.
+            return _Found(node, factors, divisor)
+        if names.startswith("Sum MaskedFill Neg Sum ") and factors:  # Label smoothing.
+            return _Found(node, factors, divisor)
+        if names.startswith(("Sum Sub Mul ", "Sum Mul Sub ")) and all(map(_has_constant_first, chain[2:4])):
+            rows = (_input_shape(chain[1]) or [1])[0]  # kl_div's "batchmean".
+            return _Found(node, factors, rows) if divisor.is_cpu and divisor.item() == rows else None
+        if names.startswith("Nansum "):
+            count = saved(chain[1], "self").isnan().logical_not().sum()
+        elif (
+            names.startswith(("Sum Mul Pow Sub ", "Sum Mul Abs Sub "))
+            and chain[2].next_functions[1][0] is None
+        ):
+            if (weights := saved(chain[2], "other")).shape != _input_shape(chain[1]):
+                return None
+            count = weights.sum()  # The `weight=` of mse_loss and l1_loss.
+        else:
+            return None
+        self.dividers.append(node)
+        return _Found(node, factors, count, (count != divisor) & (count != 0))
+
+    def _origin(self, node: Node, means: list[Node], is_mean: bool) -> tuple[Origin, tuple[Tensor, ...]]:
+        origin, entries = look_behind(node)
+        if origin is Origin.ROWS and not is_mean and means:
+            # A penalty may multiply a weight by a constant matrix. The model's products lead to means too.
+            origin, entries = look_behind(node, trusts_products=True)
+            if origin is not Origin.ROWS and not set(entries).isdisjoint(nodes_behind(means)):
+                origin = Origin.ROWS
+        if origin is not Origin.CONSTANTS:
+            return origin, ()
+        constants = list(outsiders(entries))
+        if any(_memory_of(x) in self._batch_memory for x in constants):
+            return Origin.ROWS, ()
+        return origin, tuple(x.sum(dtype=torch.float64) if x.dim() else x for x in constants)
+
+    @cached_property
+    def _batch_memory(self) -> set[int | None]:
+        return set(map(_memory_of, self._tensors())) - {None}
+
+
+def _is_whole(found: _Found) -> bool:
+    """Whether this may be a term of the whole microbatch, rather than a value for one row."""
+    if note := note_on(found.node):
+        return all(x.count is not None or x.origin is not Origin.ROWS for x in note.terms) and (
+            bool(note.terms) or note.origin is not Origin.ROWS
+        )
+    return (found.count is not None and 0 in (saved(found.node, "dim") or [0])) or not _reads_rows(found)
+
+
+def _is_loss(found: _Found) -> bool:
+    """Whether this is a mean or a statistic, and no mere element that a weight and a row have made."""
+    if note := note_on(found.node):
+        return note.origin is Origin.STATISTIC or any(term.count is not None for term in note.terms)
+    return found.count is not None and look_behind(found.node).origin is not Origin.WEIGHTS
+
+
+def _reads_rows(found: _Found) -> bool:
+    return look_behind(found.node).origin is Origin.ROWS
+
+
+def _below(node: Node) -> Node:
+    return next(child for child, _ in node.next_functions if child is not None)
+
+
+def _input_shape(node: Node) -> torch.Size:
+    return next(output_shape(child, number) for child, number in node.next_functions if child is not None)
+
+
+def _has_constant_first(node: Node) -> bool:
+    """kl_div's target comes first in each of its operations, and takes a gradient only if it is a model's."""
+    return node.next_functions[0][0] is None
+
+
+def _memory_of(x: Tensor) -> int | None:
+    return x.untyped_storage().data_ptr() or None if type(x) is Tensor and x.layout == torch.strided else None

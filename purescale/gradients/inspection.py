@@ -1,0 +1,327 @@
+"""One microbatch's pass through a loss or a stage, and what cutting the batch would change in it."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from purescale.comm.backend import Backend
+from purescale.comm.scope import LOSS_SCOPE
+from purescale.gradients.batches import CutBatch
+from purescale.gradients.counting import Reader, Term
+from purescale.gradients.graphs import nodes_behind
+from purescale.gradients.linearity import LinearityWatch, is_foreign
+from purescale.gradients.origins import Note, Origin, annotate, look_behind, name_of, note_on
+from purescale.gradients.private import hooks_made, nodes_made, saved
+from purescale.gradients.tracing import Tracer
+from purescale.gradients.weighing import ADVICE, Weight, described, means_of, weigh
+from purescale.modules.keys import forked
+from purescale.trees.generators import ambient_streams
+from purescale.trees.layout import ROW_AXES, Layout
+from purescale.trees.params import Structure
+
+_KEPT = 1024
+_BY_FREQUENCY = (
+    "an embedding with scale_grad_by_freq=True would count the tokens of each rank and microbatch apart. "
+    "Turn that off, or pass local_statistics=True if that is what you want"
+)
+# The loss runs even on no rows if the model has such a module, as all ranks take part in its statistics.
+_TAKES_STATISTICS = {"purescale.moe.layers.Layer"}
+
+
+@dataclass
+class _Path:
+    """What a look through a whole graph found."""
+
+    problem: str | None
+    statistics: list[str | None]
+    """For each output."""
+    may_bend: bool
+
+
+@dataclass
+class Habits:
+    """What a function has learnt of its loss, so that a steady step need not look again."""
+
+    has_local_statistics: bool
+    counts_first: bool = False
+    """Whether backward needs the true counts, and so a forward pass of its own. All ranks agree on it."""
+    is_bent: bool = False
+    """Whether this rank has seen a backward pass that is not linear in its seed."""
+    needs_tracing: bool = True
+    has_waited: bool = False
+    paths: dict[Hashable, _Path] = field(default_factory=dict)
+    trials: dict[Hashable, str | None] = field(default_factory=dict)
+
+
+def communicates(layout: Layout) -> bool:
+    """Whether the model is known to call collectives, rows or no rows."""
+    structure = layout.outline.structure
+    return layout.has_expert_axis or (layout.size(*ROW_AXES) > 1 and _takes_statistics(structure))
+
+
+@lru_cache(16)
+def _takes_statistics(structure: Structure) -> bool:
+    return any(not _TAKES_STATISTICS.isdisjoint(classes) for _, classes in structure.modules)
+
+
+class Inspection:
+    """It is the `LossScope` of the pass. With one rank and one microbatch, it looks at nothing.
+
+    Attributes:
+        problem: Why the result would not be one process's, if that is known.
+    """
+
+    def __init__(
+        self, habits: Habits, rows: Backend, batch: CutBatch, index: int, *, traces: bool, stage: int = 0
+    ) -> None:
+        """`traces` is for a pass that builds no graph."""
+        self.rows, self.has_local_statistics, self.has_communicated = rows, habits.has_local_statistics, False
+        self.problem: str | None = None
+        self._habits, self._batch, self._index, self._stage = habits, batch, index, stage
+        self._is_cut = rows.size > 1 or batch.count > 1
+        self._tracer = Tracer() if traces and self._is_cut else None
+        self._weights: Iterable[Tensor] = ()
+        self._start, self._path = (nodes_made(), hooks_made()), _Path(None, [], may_bend=False)
+        self._has_statistic = False
+
+    @contextmanager
+    def forward(self, weights: Iterable[Tensor]) -> Iterator[None]:
+        """Run the pass in here, and then ask about its results."""
+        self._weights, token = weights, LOSS_SCOPE.set(self)
+        try:
+            if self._tracer is not None:
+                self._tracer.declare(weights, Note(Origin.WEIGHTS))
+            yield
+        finally:
+            LOSS_SCOPE.reset(token)
+            self._weights = ()
+            if self._tracer is not None:
+                self._tracer.forget()
+
+    def call(self, fn: Callable[..., Any], *inputs: Any) -> Any:
+        """`fn(*inputs)`, where the inputs hold rows unless `receive` has said otherwise."""
+        if self._tracer is None:
+            return fn(*inputs)
+        self._tracer.declare([x for x in _tensors(inputs) if not self._tracer.knows(x)], Note(Origin.ROWS))
+        with self._tracer:
+            return fn(*inputs)
+
+    @contextmanager
+    def backward(self, roots: Iterable[Node], seeds: Iterable[Tensor | None]) -> Iterator[None]:
+        """Run autograd in here. It stays on this thread, so that what it recomputes finds the scope."""
+        with ExitStack() as stack:
+            stack.callback(LOSS_SCOPE.reset, LOSS_SCOPE.set(self))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            watch = LinearityWatch() if self._path.may_bend and not self._habits.counts_first else None
+            if watch is not None:
+                stack.enter_context(watch.over(list(nodes_behind(roots)), seeds))
+            yield
+        if watch is not None:
+            self._path.may_bend = False
+            self._habits.is_bent |= watch.is_bent
+
+    def note_statistic(self, statistic: Tensor, source: Tensor, name: str) -> None:
+        if not self._is_cut:
+            return
+        is_partial = self._batch.count > 1 and not self.has_local_statistics
+        note = Note(Origin.STATISTIC, name if is_partial else None, name=name)
+        self._has_statistic |= is_partial
+        if self._tracer is not None:
+            if self._tracer.note_of(source).origin is not Origin.WEIGHTS:
+                self._tracer.declare([statistic], note)
+        elif source.grad_fn is not None and look_behind(source.grad_fn).origin is not Origin.WEIGHTS:
+            annotate(statistic, note)
+
+    def describe(self, outputs: Sequence[Tensor]) -> list[tuple[Tensor, Note]]:
+        """What a later stage must know of these tensors, besides that they hold rows."""
+        if not self._is_cut:
+            return []
+        pairs = zip(map(self._note_of, outputs), self._statistics(outputs), strict=True)
+        notes = [note._replace(statistic=statistic) for note, statistic in pairs]
+        return [(x, note) for x, note in zip(outputs, notes, strict=True) if note != Note(Origin.ROWS)]
+
+    def receive(self, tensors: Iterable[Tensor], notes: Iterable[tuple[Tensor, Note]]) -> None:
+        """Take in an earlier stage's outputs, and what its `describe` said of them."""
+        if self._tracer is not None:
+            self._tracer.declare(tensors, Note(Origin.ROWS, name="entrance"))
+        for tensor, note in notes:
+            self._has_statistic |= note.statistic is not None
+            if self._tracer is None:
+                annotate(tensor, note)
+            else:
+                self._tracer.declare([tensor], note)
+
+    def check(self, totals: Sequence[Tensor], *, is_plain: bool) -> None:
+        """Look for a `problem` behind the loss."""
+        if not self._is_cut:
+            return
+        self._habits.needs_tracing = is_plain or self._has_statistic
+        if statistic := next(filter(None, self._statistics(totals)), None):
+            self.problem = self.problem or (
+                f"the loss uses {statistic}, which each of the {self._batch.count} microbatches would "
+                "take over its own rows. Use one microbatch, or pass local_statistics=True"
+            )
+
+    def weigh(self, loss: Tensor, loss_fn: Callable[..., Any], *inputs: Any) -> tuple[Weight, list[Term]]:
+        """The weight of a plain scalar. `loss_fn(*inputs)` gave it, and may be called again to learn more."""
+        if not self._is_cut:
+            return Weight(1), []
+        reader = self._reader()
+        if self._tracer is None and loss.grad_fn is None and not self.has_communicated:
+            # The part of the model that it read is frozen, or it is a constant.
+            terms = self._terms_again(loss_fn, inputs, times=1)
+        else:
+            terms = self._terms(loss, reader, is_whole=True)
+        weight = weigh(loss, terms, not self._batch.is_empty(self._index), self.rows)
+        self.problem = (
+            self.problem or weight.problem or self._try_more_rows(terms, reader.is_bare, loss_fn, inputs)
+        )
+        if weight.problem and not self._batch.has_known_rows:
+            self.problem = (
+                f"{self.problem}. Rows in lists are cut by hand, as ps.Microbatches([first, second])"
+            )
+        return weight, terms
+
+    def _reader(self, times: int = 1) -> Reader:
+        batch = self._batch
+        return Reader(lambda: times * batch.rows(self._index), lambda: [x for _, x in batch.tensors()])
+
+    def _terms(self, x: Tensor, reader: Reader, *, is_whole: bool) -> list[Term]:
+        shadow = x if self._tracer is None else self._tracer.shadow_of(x)
+        if shadow is None or shadow.grad_fn is None:
+            return []
+        terms = reader.terms(shadow.grad_fn, is_whole=is_whole)
+        if self._tracer is None and reader.dividers and (means := means_of(terms)):
+            for node in reader.dividers:
+                node.register_hook(partial(_without_nan, means[0].count))
+        return terms
+
+    def _note_of(self, x: Tensor) -> Note:
+        if x.dim() > 1:
+            return Note(Origin.ROWS)
+        if x.numel() == 1 and (terms := self._terms(x, self._reader(), is_whole=False)):
+            return Note(max(term.origin for term in terms), terms=tuple(terms))
+        if self._tracer is not None:
+            return Note(self._tracer.note_of(x).origin)
+        origin = look_behind(x.grad_fn).origin if x.grad_fn else Origin.ROWS
+        return Note(Origin.ROWS if origin is Origin.CONSTANTS else origin)
+
+    def _statistics(self, outputs: Sequence[Tensor]) -> list[str | None]:
+        """The partial statistic behind each output. A graph is looked through only when its path is new."""
+        if self._tracer is not None:
+            return [self._tracer.note_of(x).statistic for x in outputs]
+        nodes, hooks = nodes_made() - self._start[0], hooks_made() != self._start[1]
+        paths, has_parts = self._habits.paths, self._batch.count > 1
+        key = nodes, hooks, len(outputs), has_parts, self._has_statistic, self._stage
+        if key not in paths:
+            if len(paths) == _KEPT:
+                paths.clear()
+            graph = list(nodes_behind(x.grad_fn for x in outputs if x.grad_fn is not None))
+            by_frequency = not self.has_local_statistics and any(map(_scales_by_frequency, graph))
+            paths[key] = _Path(
+                _BY_FREQUENCY if by_frequency else None,
+                [_statistic_behind(x) if self._has_statistic else None for x in outputs],
+                may_bend=has_parts and (hooks or any(map(is_foreign, graph))),
+            )
+        self._path = paths[key]
+        self.problem = self.problem or self._path.problem
+        return self._path.statistics
+
+    def _try_more_rows(
+        self, terms: list[Term], is_bare: bool, loss_fn: Callable[..., Any], inputs: Any
+    ) -> str | None:
+        """A mean times `len(x)` is a sum, and looks like a mean times 4. Twice the rows tell them apart."""
+        means = means_of(terms)
+        if self.has_communicated or not means or (is_bare and not means[0].factors):
+            return None
+        rows, trials = self._batch.rows(self._index), self._habits.trials
+        key = rows, *((term.name, len(term.factors)) for term in means)
+        if key not in trials:
+            trials[key] = None
+            if rows and (len(means) % rows == 0 or any(_may_follow(rows, term) for term in means)):
+                with suppress(Exception):  # A loss need not take other rows than it was given.
+                    after = self._terms_again(loss_fn, inputs, times=2)
+                    is_known = means_of(after) or any(term.name in ("mul", "div") for term in after)
+                    if is_known and not math.isclose(_scale(means), _scale(means_of(after)), rel_tol=1e-3):
+                        trials[key] = (
+                            f"the loss, {described(terms)}, grows or shrinks with the rows. {ADVICE}"
+                        )
+        return trials[key]
+
+    def _terms_again(self, loss_fn: Callable[..., Any], inputs: Any, *, times: int) -> list[Term]:
+        """Those of another, traced call, on so many copies of each row."""
+        again = Inspection(self._habits, self.rows, self._batch, self._index, traces=True)
+        weights = set(map(id, self._weights))
+        scalars = [(x, self._note_of(x)) for x in _tensors(inputs) if not x.dim() and id(x) not in weights]
+        rows = self._batch.rows(self._index)
+
+        def holds_rows(x: Any) -> bool:
+            if not self._batch.has_known_rows:
+                return isinstance(x, list) and len(x) == rows
+            return isinstance(x, Tensor) and x.shape[:1] == (rows,) and id(x) not in weights
+
+        def repeated(x: Any) -> Any:
+            return x if not holds_rows(x) else x * times if isinstance(x, list) else torch.cat([x] * times)
+
+        with torch.no_grad(), unwound(self.rows.device), again.forward(self._weights):
+            again.receive((), scalars)
+            loss = again.call(
+                loss_fn, *(inputs if times == 1 else optree.tree_map(repeated, inputs, is_leaf=holds_rows))
+            )
+            return again._terms(loss, again._reader(times), is_whole=True)
+
+
+@contextmanager
+def outside_autocast(device: torch.device) -> Iterator[None]:
+    """A backward pass keeps the types of its forward pass, as when torch's is run outside autocast."""
+    with ExitStack() as stack:
+        for kind in {"cpu", device.type}:
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def unwound(device: torch.device) -> AbstractContextManager[None]:
+    """For a pass whose random draws another is to repeat."""
+    return forked(ambient_streams(device))
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in optree.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _scales_by_frequency(node: Node) -> bool:
+    return name_of(node) in ("Embedding", "EmbeddingBag") and bool(saved(node, "scale_grad_by_freq"))
+
+
+def _statistic_behind(x: Tensor) -> str | None:
+    notes = map(note_on, nodes_behind([x.grad_fn] if x.grad_fn else []))
+    return next((note.statistic for note in notes if note and note.statistic), None)
+
+
+def _may_follow(rows: int, mean: Term) -> bool:
+    """Whether a factor, or its reciprocal, could be the number of rows or of elements."""
+    sizes = [abs(float(x)) for x in mean.factors if x != -1]
+    sizes = [max(size, 1 / size) for size in sizes if 0 < size < math.inf]
+    return any(
+        math.isclose(size, x, rel_tol=1e-6)
+        for size in sizes
+        for x in (round(size / rows) * rows, float(mean.count or 0))
+    )
+
+
+def _scale(means: list[Term]) -> float:
+    return sum(abs(math.prod(map(float, term.factors))) for term in means)
+
+
+def _without_nan(count: Any, grads: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+    is_empty = torch.as_tensor(count) == 0
+    return tuple(x if x is None else x.masked_fill(is_empty, 0) for x in grads)

@@ -1,0 +1,124 @@
+"""Watching one backward pass for hooks and Functions that are not linear in the gradient that they are given.
+
+Only a linear one may start from a guess at the loss's count, and be corrected afterwards.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import optree
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from purescale.gradients.private import OperatorMode, function_of, never_compile
+
+_BENDING = {
+    *("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin", "relu", "renorm"),
+    *("abs", "sign", "sgn", "round", "floor", "ceil", "trunc", "hardshrink", "softshrink", "threshold"),
+    *("gt", "ge", "lt", "le", "max", "min", "amax", "amin", "aminmax", "topk", "sort", "median", "kthvalue"),
+    *("pow", "sqrt", "rsqrt", "reciprocal", "exp", "log", "log1p", "tanh", "sigmoid", "atan", "sin", "erf"),
+    *("norm", "linalg_vector_norm", "std", "var", "std_mean", "var_mean", "softmax", "linalg_svd"),
+}
+_PRODUCTS = {"mul", "mm", "bmm", "mv", "dot"}
+_BLANKS = {"zero", "zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty", "empty_strided"}
+_FILLS = {
+    "ones_like",
+    "full_like",
+    "new_ones",
+    "new_full",
+    "rand_like",
+    "randn_like",
+    "fill",
+    "normal",
+    "uniform",
+}
+
+
+class _Is(Enum):
+    """What a piece of memory holds. Memory that is none of these does not depend on the seed."""
+
+    BLANK = "zeros, or what a kernel of the user's own will write"
+    LINEAR = "a linear function of the seed"
+    BENT = "another function of it"
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether the node's backward is code of the user's own."""
+    function = function_of(node)
+    return function is not None and not function.__module__.startswith(("purescale.", "torch."))
+
+
+class LinearityWatch(OperatorMode):
+    """It runs nothing twice, and sees a clamp even while the gradients lie within its bounds."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._holds: WeakKeyDictionary[object, _Is] = WeakKeyDictionary()
+        self.is_bent = False
+
+    @contextmanager
+    def over(self, nodes: Iterable[Node], seeds: Iterable[Tensor | None]) -> Iterator[None]:
+        self._set(seeds, _Is.LINEAR)
+        with ExitStack() as stack:
+            for node in nodes:
+                stack.enter_context(node.register_prehook(self._arrive))
+                if not is_foreign(node):
+                    stack.enter_context(node.register_hook(self._leave))
+            with self:
+                yield
+
+    def _arrive(self, grads: Sequence[Tensor | None]) -> None:
+        for grad in grads:
+            if _memory(grad) is not None and self._get(grad) not in (_Is.LINEAR, _Is.BLANK):
+                self.is_bent = True
+
+    def _leave(self, grads: Sequence[Tensor | None], _: object) -> None:
+        """torch's own derivatives are linear, whatever kernels they use. The user's hooks have run by now."""
+        self._set((grad for grad in grads if self._get(grad) is not _Is.BENT), _Is.LINEAR)
+
+    def __torch_dispatch__(
+        self, operator: Any, _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        name = operator.overloadpacket.__name__.strip("_")
+        operands: Any = args, kwargs
+        held = [self._get(x) for x in optree.tree_leaves(operands) if isinstance(x, Tensor)]
+        self._set(optree.tree_leaves(result), _result_of(name, held, args))
+        return result
+
+    def _get(self, x: object) -> _Is | None:
+        return None if (memory := _memory(x)) is None else self._holds.get(memory)
+
+    def _set(self, tensors: Iterable[object], what: _Is | None) -> None:
+        for memory in map(_memory, tensors):
+            if memory is not None and what is not None:
+                self._holds[memory] = what
+            elif memory is not None:
+                self._holds.pop(memory, None)
+
+
+never_compile(LinearityWatch.__torch_dispatch__)
+
+
+def _result_of(name: str, held: list[_Is | None], args: Sequence[Any]) -> _Is | None:
+    if name in _BLANKS or name in _FILLS:
+        return _Is.BLANK if name in _BLANKS else None
+    if _Is.BENT in held:
+        return _Is.BENT
+    if _Is.LINEAR not in held:
+        stays_blank = held and all(x is _Is.BLANK for x in held) and name not in ("add", "sub", "rsub")
+        return _Is.BLANK if stays_blank or (name in _PRODUCTS and _Is.BLANK in held) else None
+    if name in ("add", "sub", "rsub"):
+        is_bent = None in held or (len(held) == 1 and args[1] != 0)
+    else:
+        is_bent = name in _BENDING or (name in _PRODUCTS and held.count(_Is.LINEAR) > 1)
+    return _Is.BENT if is_bent or (name == "div" and held[1:] == [_Is.LINEAR]) else _Is.LINEAR
+
+
+def _memory(x: object) -> object:
+    is_plain = type(x) is Tensor and x.layout == torch.strided and x.numel()
+    return x.untyped_storage() if is_plain and isinstance(x, Tensor) else None

@@ -1,0 +1,137 @@
+"""Telling, from autograd's graph, a value that reads the batch's rows from a penalty on the weights."""
+
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from purescale.gradients.private import function_of, output_shape, saved
+
+if TYPE_CHECKING:
+    from purescale.gradients.counting import Term
+
+
+class Origin(IntEnum):
+    """What a value was computed from. That of a result is the greatest of its operands'."""
+
+    WEIGHTS = 0
+    CONSTANTS = 1
+    """Weights, and tensors from outside the graph that look like constants."""
+    STATISTIC = 2
+    """Rows, but only through a statistic of all ranks' rows, or one that was asked to be local."""
+    ROWS = 3
+
+
+class Note(NamedTuple):
+    """What is known of a tensor whose own graph lies in another stage, was not kept, or does not matter."""
+
+    origin: Origin
+    statistic: str | None = None
+    """The name of a statistic that it depends on, and that each microbatch has taken for itself."""
+    terms: "tuple[Term, ...]" = ()
+    """For a scalar: those that it is the sum of."""
+    value: Tensor | None = None
+    name: str = ""
+    """That of the operation which made it, for errors."""
+
+
+def note_on(node: Node) -> Note | None:
+    note: Note | None = node.metadata.get(Note)  # type: ignore[attr-defined]
+    return note
+
+
+def annotate(tensor: Tensor, note: Note) -> None:
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.metadata[Note] = note  # type: ignore[index]
+
+
+def name_of(node: Node) -> str:
+    """Such as "NllLoss", for the node NllLossBackward0."""
+    return node.name().rstrip("0123456789").removesuffix("Backward")
+
+
+# Operations that pick from a weight by a tensor which is no edge of the graph, and what they save of it.
+_PICKS = {
+    "Index": "indices",
+    "IndexSelect": "index",
+    "Gather": "index",
+    "MaskedSelect": "mask",
+    "Take": "index",
+}
+_MASKS = {"Where": "condition", "MaskedFill": "mask"}
+_LOOKUPS = {"Embedding", "EmbeddingBag", "NllLoss", "NllLoss2D", "MultiMarginLoss", "MultilabelMarginLoss"}
+_PRODUCTS = {
+    "Mm": ("self", "mat2"),
+    "Mv": ("self", "vec"),
+    "Bmm": ("self", "mat2"),
+    "Addmm": ("mat1", "mat2"),
+}
+_ELEMENTWISE = {"Mul": ("self", "other"), "Div": ("self", "other"), "Dot": ("self", "tensor")}
+_DISTANCES = {"MseLoss", "SmoothL1Loss", "HuberLoss"}
+_SHIFTS = {"Add", "Sub", "Rsub", "Maximum", "Minimum", "Lerp", "Pow", "Dist", "Xlogy"}
+
+
+class Behind(NamedTuple):
+    origin: Origin
+    entries: list[Node]
+    """The nodes at which tensors from outside the graph come in."""
+
+
+def look_behind(root: Node, *, trusts_products: bool = False) -> Behind:
+    """Rows come into a graph where a weight is multiplied by them, looked up by them or broadcast over them.
+
+    A constant meets a weight element by element. With `trusts_products`, it may also pick from one or be a
+    factor of a matrix product, and the caller must have other grounds to think it a constant.
+    """
+    origin, entries, pending, seen = Origin.WEIGHTS, [], [root], {root}
+    while pending:
+        node = pending.pop()
+        note = note_on(node)
+        found = note.origin if note else _own_origin(node, trusts_products)
+        if found is Origin.ROWS:
+            return Behind(found, [])
+        if found:
+            origin = max(origin, found)
+            entries.append(node)
+        for child, _ in () if note else node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return Behind(origin, entries)
+
+
+def _own_origin(node: Node, trusts_products: bool) -> Origin:
+    name, edges = name_of(node), node.next_functions
+    if name == "_Tap":
+        return Origin.WEIGHTS
+    if name in _LOOKUPS or name == "_Entrance":
+        return Origin.ROWS
+    has_outsider = any(child is None for child, _ in edges)
+    if name in _PICKS or (has_outsider and name in _PRODUCTS):
+        return Origin.CONSTANTS if trusts_products else Origin.ROWS
+    if not has_outsider and name not in _MASKS and name not in ("Expand", "Repeat"):
+        return Origin.WEIGHTS
+    size = output_shape(node).numel()
+    if all(child is None or output_shape(child, number).numel() < size for child, number in edges):
+        return Origin.ROWS
+    if name in ("Expand", "Repeat"):
+        return Origin.WEIGHTS
+    is_known = name in _SHIFTS or name in _ELEMENTWISE or name in _MASKS or name in _DISTANCES
+    return Origin.CONSTANTS if is_known and not function_of(node) else Origin.ROWS
+
+
+def outsiders(entries: Iterable[Node]) -> Iterator[Tensor]:
+    """What these nodes have kept of the tensors from outside the graph."""
+    for node in entries:
+        name = name_of(node)
+        if note := note_on(node):
+            kept = [note.value]
+        elif name in _PICKS or name in _MASKS:
+            picks = saved(node, (_PICKS | _MASKS)[name])
+            kept = list(picks) if isinstance(picks, tuple) else [picks]
+        else:
+            names = ("self", "target") if name in _DISTANCES else (_PRODUCTS | _ELEMENTWISE).get(name, ())
+            kept = [saved(node, operand) for operand in names]
+        yield from (x for x in kept if isinstance(x, Tensor) and not x.requires_grad)

@@ -1,0 +1,193 @@
+"""Without gradients there is no graph to read a loss from, so this keeps the little of one that is needed."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from purescale.gradients.origins import Note, Origin, annotate
+from purescale.trees.devices import outside_inference_mode
+from purescale.trees.private import is_transformed
+
+_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "_loss_nd")
+_REDUCTIONS = {"mean", "nanmean", "sum"}
+_ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "truediv", "true_divide"}
+_ARITHMETIC |= {prefix + name for prefix in "ri" for name in _ARITHMETIC} | {"neg", "negative"}
+_JOINS = {"stack", "cat", "concat"}
+_SAME_VALUE = {
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "clone", "detach"),
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "getitem", "get", "as_tensor"),
+}
+
+
+class _Known(NamedTuple):
+    note: Note
+    shadow: Tensor | None = None
+    """A tensor of the same value, with a graph that reaches back to the reductions that it came from."""
+
+
+class Tracer(TorchFunctionMode):
+    """Follows where each tensor came from, and gives reductions, and the arithmetic after them, a shadow.
+
+    The code that runs under it sees no graph, and no activation is kept for longer than its reduction is.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[int, tuple[weakref.ref[Tensor], _Known]] = {}
+
+    def declare(self, tensors: Iterable[Tensor], note: Note) -> None:
+        for tensor in tensors:
+            is_term = tensor.numel() == 1 and tensor.is_floating_point()
+            is_term = is_term and (bool(note.terms) or note.origin is Origin.STATISTIC)
+            with _recording():
+                self._keep(
+                    tensor, _Known(note._replace(terms=()), _stand_in(tensor, note) if is_term else None)
+                )
+
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._known
+
+    def note_of(self, tensor: Tensor) -> Note:
+        """What came out of compiled code or a transform is taken for rows."""
+        known = self._find(tensor)
+        return known.note if known else Note(Origin.ROWS if tensor.numel() > 1 else Origin.CONSTANTS)
+
+    def shadow_of(self, tensor: Tensor) -> Tensor | None:
+        """None for a tensor that was made from nothing that is known."""
+        if (known := self._find(tensor)) is None:
+            return None
+        with _recording():
+            return self._operand(tensor) if known.shadow is None else known.shadow
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or is_transformed():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "").strip("_")
+        inputs = _tensors([*args, *kwargs.values()])
+        found = [self._find(x) for x in inputs]
+        shadow = None
+        if inputs and (name in _REDUCTIONS or name.endswith(_LOSSES)) and inputs[0].is_floating_point():
+            shadow = self._reduce(func, args, kwargs, inputs, found)
+        if shadow is not None and not any(x.requires_grad for x in inputs) and "out" not in kwargs:
+            result = shadow.detach().clone() if shadow.numel() == 1 else shadow.detach()
+        else:
+            if shadow is None and any(known and known.shadow is not None for known in found):
+                shadow = self._combine(func, name, args, kwargs, inputs)
+            result = func(*args, **kwargs)
+        outputs = inputs[:1] if name == "setitem" else _tensors([result])
+        if outputs and (shadow is not None or any(found)):
+            if shadow is not None and name in _SAME_VALUE:
+                with _recording():
+                    shadow = shadow.reshape(outputs[0].shape) if outputs[0].numel() == 1 else None
+            elif shadow is not None and shadow.numel() != 1 and name.endswith(_LOSSES):
+                shadow = None
+            note = _joined(inputs, found)
+            known = _Known(note if outputs[0].dim() else note._replace(name=name), shadow)
+            for output in outputs:
+                self._keep(output, known)
+        return result
+
+    def _reduce(
+        self,
+        func: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        inputs: list[Tensor],
+        found: list[_Known | None],
+    ) -> Tensor | None:
+        first, note, made = inputs[0], _joined(inputs, found), list[Tensor]()
+
+        def operand(x: Any) -> Any:
+            if x is not first or made:
+                return _usable(x) if isinstance(x, Tensor) else x
+            shadow = found[0] and found[0].shadow
+            made.append(_stand_in(x, note) if shadow is None else shadow)
+            return made[0]
+
+        with _recording():
+            kwargs = {key: x for key, x in kwargs.items() if key != "out"}
+            shadow = func(*map(operand, args), **{key: operand(x) for key, x in kwargs.items()})
+        if not isinstance(shadow, Tensor):
+            return None
+        if note.origin is Origin.CONSTANTS and (found[0] is None or found[0].shadow is None):
+            annotate(made[0], note._replace(value=shadow.detach()))
+        return shadow
+
+    def _combine(self, func: Any, name: str, args: Any, kwargs: Any, inputs: list[Tensor]) -> Tensor | None:
+        if any(x.numel() != 1 for x in inputs):
+            return None
+        if name in _SAME_VALUE:
+            return self.shadow_of(inputs[0])
+        if name not in _ARITHMETIC and name not in _JOINS:
+            return None
+
+        def operand(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return list(map(operand, x))
+            return self._operand(x).clone() if isinstance(x, Tensor) else x
+
+        with _recording():
+            shadow = func(*map(operand, args), **{key: operand(x) for key, x in kwargs.items()})
+        return shadow if isinstance(shadow, Tensor) else None
+
+    def _operand(self, x: Tensor) -> Tensor:
+        """As a graph would hold it. Counts, and constants from before the call, are outside any graph."""
+        known = self._find(x)
+        if known is None or not x.is_floating_point():
+            return _usable(x)
+        value = x.detach() if known.note.origin is Origin.CONSTANTS else None
+        return _stand_in(x, known.note._replace(value=value)) if known.shadow is None else known.shadow
+
+    def _find(self, x: Tensor) -> _Known | None:
+        entry = self._known.get(id(x))
+        return entry and entry[1]
+
+    def _keep(self, x: Tensor, known: _Known) -> None:
+        table, key = self._known, id(x)
+        table[key] = weakref.ref(x, lambda _: table.pop(key, None)), known
+
+    def forget(self) -> None:
+        """The table's references would otherwise hold it in a cycle."""
+        self._known.clear()
+
+
+def _joined(inputs: list[Tensor], found: list[_Known | None]) -> Note:
+    notes = [known.note for known in found if known]
+    if len(notes) == len(found) == 1:
+        return notes[0]
+    if not notes:
+        return Note(Origin.ROWS if any(x.numel() > 1 for x in inputs) else Origin.CONSTANTS)
+    origin = max(*(note.origin for note in notes), Origin(len(notes) < len(found)))
+    return Note(origin, next((note.statistic for note in notes if note.statistic), None))
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += [x for x in value if isinstance(x, Tensor)]
+    return tensors
+
+
+def _usable(x: Tensor) -> Tensor:
+    return x.clone() if x.is_inference() else x.detach()
+
+
+def _stand_in(x: Tensor, note: Note) -> Tensor:
+    stand_in = _usable(x).requires_grad_().view_as(x)
+    annotate(stand_in, note)
+    return stand_in
+
+
+@contextmanager
+def _recording() -> Iterator[None]:
+    with outside_inference_mode(), torch.enable_grad():
+        yield

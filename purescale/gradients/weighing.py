@@ -1,0 +1,118 @@
+"""The weight of one microbatch's plain scalar loss in the whole batch's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from purescale.comm.backend import Backend
+from purescale.gradients.counting import Term
+from purescale.gradients.mean import Scalar, as_float64
+from purescale.gradients.origins import Origin
+
+ADVICE = (
+    "Return ps.Mean(total, count) for a mean, such as ps.Mean((losses * mask).sum(), mask.sum()), or "
+    "ps.Sum(total) for a sum. They add, as in ps.Mean(a, tokens) + 0.1 * ps.Mean(b, rows) + penalty"
+)
+_SHARED_OUT = (
+    "the loss divides a term that all ranks share by their number, but the mean over the ranks is taken "
+    "anyway. Do not divide by backend.size; to keep that factor, return ps.Mean(loss, 1)"
+)
+
+
+@dataclass
+class Weight:
+    """Weighting by `count` is right if all microbatches of all ranks have the same `form`."""
+
+    count: Scalar
+    form: Scalar = 0.0
+    """A hash of the terms' factors, the ratios of their counts, and the penalties' constants."""
+    rounding: float = 0.0
+    """By how much rounding alone may move the form."""
+    is_miscounted: Tensor | None = None
+    problem: str | None = None
+
+
+def means_of(terms: Sequence[Term]) -> list[Term]:
+    """The means over the rows. Rows that came in element by element look like constants."""
+    means = [term for term in terms if term.count is not None]
+    return [x for x in means if x.origin is Origin.ROWS] or [
+        x for x in means if x.origin is not Origin.WEIGHTS
+    ]
+
+
+def weigh(loss: Tensor, terms: Sequence[Term], has_rows: bool, rows: Backend) -> Weight:
+    """A sum of means whose counts go together, and of terms that are the same everywhere, has one weight."""
+    device = rows.device
+    for term in terms:
+        if term.count is None and term.origin is Origin.ROWS:
+            return Weight(1, problem=_unknown(term))
+        if term.count is None and term.origin is Origin.STATISTIC and _is_shared_out(term, rows.size):
+            return Weight(1, problem=_SHARED_OUT)
+    means, facts, misses = means_of(terms), [x for term in terms for x in term.factors], []
+    counts = [term.count for term in means if term.count is not None]
+    coarse: list[Scalar] = []
+    if not means:
+        # A constant 0 is how a loss says that it had nothing to count.
+        counts = [float(has_rows) if terms else loss.detach().reshape(()) != 0]
+        if all(term.origin is not Origin.STATISTIC for term in terms):
+            coarse = [loss.detach().reshape(())]
+            facts += coarse
+    elif len(counts) > 1:
+        coarse = counts
+        first, *others = (as_float64(n, device) if isinstance(n, Tensor) else n for n in counts)
+        facts += [len(counts)] + [other / (first + (first == 0)) for other in others]
+        misses += [torch.as_tensor((first == 0) & (other != 0)) for other in others]
+    for term in terms:
+        facts += () if term in means else term.constants
+        misses += () if term.is_miscounted is None else [term.is_miscounted]
+    is_miscounted = torch.stack([as_float64(x, device) for x in misses]).sum() if misses else None
+    return Weight(counts[0], _hash(facts, device), sum(map(_rounding, coarse)), is_miscounted)
+
+
+def described(terms: Sequence[Term]) -> str:
+    """Such as "nll_loss + 0.1 * mean"."""
+    words = []
+    for term in terms[:4]:
+        factor = math.prod(x for x in term.factors if not isinstance(x, Tensor))
+        words.append(term.name if factor == 1 else f"{factor:.4g} * {term.name}")
+    return " + ".join(words + ["..."] * (len(terms) > len(words))) or "a constant"
+
+
+def _unknown(term: Term) -> str:
+    places = {"compiled_function": "compiled code", "entrance": "an earlier stage"}
+    what = places.get(term.name, repr(term.name))
+    return (
+        f"the loss has a term that reads the batch's rows and ends in {what}, not in one of torch's means, "
+        f"so its count over ranks and microbatches cannot be told. {ADVICE}"
+    )
+
+
+def _is_shared_out(term: Term, ranks: int) -> bool:
+    is_gathered = term.name in ("sum", "all_reduce", "all_gather")
+    return (
+        is_gathered and ranks > 1 and any(not isinstance(x, Tensor) and x == 1 / ranks for x in term.factors)
+    )
+
+
+def _hash(facts: Sequence[Scalar], device: torch.device) -> Scalar:
+    """Near 0 where all are 1. A change of any by a small share of itself changes the hash about as much."""
+    numbers = [x for x in facts if not isinstance(x, Tensor)]
+    total: Scalar = sum(_mix(n) * (math.asinh(1e9 * x) - math.asinh(1e9)) for n, x in enumerate(numbers))
+    if tensors := [as_float64(x, device) for x in facts if isinstance(x, Tensor)]:
+        places = torch.arange(len(tensors), dtype=torch.float64, device=device)
+        mixers = (1.5 + 0.5 * (places + 0.5).sin()) * (1 - 2 * (places % 2))
+        total = total + mixers.dot((1e9 * torch.stack(tensors)).asinh() - math.asinh(1e9))
+    return total
+
+
+def _mix(place: int) -> float:
+    """Unrelated weights, so that two changes do not cancel. Signs alternate, so the hash stays small."""
+    return (1.5 + 0.5 * math.sin(place)) * (1 - 2 * (place % 2))
+
+
+def _rounding(x: Scalar) -> float:
+    is_narrow = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    return max(torch.finfo(x.dtype).eps, 1e-6) if is_narrow and isinstance(x, Tensor) else 0.0

@@ -1,0 +1,294 @@
+"""A loss has its true count, or every rank refuses it."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import purescale as ps
+from tests.gradients.helpers import t
+from tests.gradients.losses import (
+    OTHERS,
+    OVER_ROWS,
+    OVER_TOKENS,
+    OVER_WEIGHTED_CLASSES,
+    PENALTIES,
+    Cut,
+    batch_of,
+    ce,
+    refusals,
+    tokens,
+)
+from tests.helpers import simulate
+
+MEANS = OVER_TOKENS | OVER_WEIGHTED_CLASSES | OVER_ROWS
+CUTS = [
+    Cut(),
+    Cut((3,), 3, schedule="1f1b"),
+    Cut((2, 0, 3), 1, 3),
+    Cut((4,), 2, schedule="zb_h1", is_early=True),
+]
+each_cut = pytest.mark.parametrize("cut", CUTS, ids=["ranks", "pipeline", "an empty rank", "first stage"])
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_torchs_means_have_their_true_counts(name):
+    for cut in Cut((3, 0, 4), 3), Cut((4,), 3, schedule="1f1b", is_early=True):
+        assert not refusals(MEANS[name], cut)
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_penalty_on_the_weights_counts_once(name):
+    assert not refusals(lambda p, out, b: ce(out, b) + 0.1 * PENALTIES[name](p, out, b), Cut((3, 4), 3))
+
+
+@each_cut
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, out, b: (1 - 2 * ce(out, b).float()).view(1).mean() / 4,
+        lambda p, out, b: ce(out, b) - 0.5 * out[b["y"] >= 0].mean() + p["inner"].norm(),
+        lambda p, out, b: torch.stack([ce(out, b), ce(out.sin(), b), ce(-out, b), ce(out.cos(), b)]).mean(),
+        lambda p, out, b: (-p["log_scale"]).exp() * ce(out, b) + p["log_scale"],
+        lambda p, out, b: ce(out, b) if tokens(b) else 0 * out.sum(),
+        lambda p, out, b: p["inner"].square().sum(),
+    ],
+    ids=["scaled and cast", "two means", "stacked", "learnt factor", "guarded", "only a penalty"],
+)
+def test_means_may_be_scaled_and_added(loss, cut):
+    assert not refusals(loss, cut)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("cut", [Cut((2, 2), 1), Cut((3,), 3), Cut((4,), 2, schedule="1f1b")])
+def test_any_other_scalar_is_refused_with_the_line_to_write(name, cut):
+    batch = batch_of(sum(cut.rows), is_padded=False)
+    found = refusals(OTHERS[name], cut, batch)
+    assert len(found) == 2
+    assert all("ps.Mean(total, count)" in text and "ps.Sum(total)" in text for text in found)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_anything_goes_where_nothing_cuts_the_batch(name):
+    assert not refusals(OTHERS[name], Cut((3,), 1))
+
+
+@each_cut
+def test_means_whose_counts_do_not_go_together_are_named(cut):
+    found = refusals(lambda p, out, b: ce(out, b) + 0.1 * out.square().mean(), cut)
+    assert ["nll_loss + 0.1 * mean" in text for text in found] == [True, True]
+
+
+def test_a_sum_is_refused_even_where_every_rank_has_the_same_rows():
+    batch = {name: torch.cat([x, x]) for name, x in batch_of(2, is_padded=False).items()}
+    assert len(refusals(lambda p, out, b: ce(out, b) + out.square().sum(), Cut((2, 2), 1), batch)) == 2
+
+
+@each_cut
+@pytest.mark.parametrize(
+    ("loss", "oracle"),
+    [
+        (lambda p, out, b: ps.Sum(out.sin().sum()), lambda p, out, b: out.sin().sum()),
+        (
+            lambda p, out, b: 1 - sum([ps.Sum(out.sum()), ps.Sum(out.sin().sum())]) / 2 + p["inner"].norm(),
+            lambda p, out, b: 1 - (out.sum() + out.sin().sum()) / 2 + p["inner"].norm(),
+        ),
+        (
+            lambda p, out, b: (
+                ps.Mean(ce(out, b, reduction="sum"), tokens(b))
+                + 0.1 * (ps.Mean(out.square().sum(), out.numel()) - ps.Sum(out.sum()))
+                + p["inner"].norm()
+            ),
+            lambda p, out, b: ce(out, b) + 0.1 * (out.square().mean() - out.sum()) + p["inner"].norm(),
+        ),
+        (
+            lambda p, out, b: ps.Mean(out.sum(), len(out)) + ps.Mean(out.sin().sum(), int(tokens(b))),
+            lambda p, out, b: out.sum() / len(out) + out.sin().sum() / tokens(b),
+        ),
+    ],
+    ids=["a sum", "sums and a penalty", "means and a sum", "counts on the host"],
+)
+def test_means_and_sums_add(loss, oracle, cut):
+    assert not refusals(loss, cut._replace(is_early=False), oracle=oracle, calls=2)
+
+
+def test_means_with_one_count_take_no_pass_for_counting():
+    calls = []
+
+    def loss_fn(p, x):
+        calls.append(x)
+        return ps.Mean((p["w"] * x).sum(), len(x)) + ps.Mean((p["w"] * x).square().sum(), len(x))
+
+    assert_close(
+        ps.value_and_grad(loss_fn, microbatches=2)({"w": t(1)}, t(1, 2, 3)), (t(20 / 3)[0], {"w": t(34 / 3)})
+    )
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_pass_that_counts_draws_what_training_does(ranks):
+    def loss_fn(p, x):
+        kept = torch.rand(len(x)) < 0.5
+        return ps.Mean((p["w"] * kept).sum(), kept.sum()) + ps.Mean((p["w"] * x).sum(), len(x))
+
+    def run(backend):
+        return ps.value_and_grad(loss_fn, backend, microbatches=2)({"w": t(1)}, torch.ones(99))[1]["w"]
+
+    assert_close(simulate(run, ranks)[0], t(2))
+
+
+def test_counts_that_change_between_passes_are_refused():
+    counts = iter(range(1, 99))
+    loss_fn = lambda p, x: ps.Mean((p["w"] * x).sum(), next(counts)) + ps.Sum(x.sum())  # noqa: E731
+    with pytest.raises(ValueError, match="other counts when it was called again"):
+        ps.value_and_grad(loss_fn, microbatches=2)({"w": t(1)}, t(1, 2))
+
+
+def test_terms_that_cannot_be_paired_are_refused():
+    def loss(p, out, b):
+        return ps.Mean(out.sum(), 1) + (ps.Mean(out.sum(), 2) if len(out) == 2 else 0)
+
+    found = refusals(loss, Cut((1, 2), 1), oracle=OVER_ROWS["mean"])
+    assert ["cannot be paired" in text for text in found] == [True, True]
+
+
+def test_sums_in_aux_are_global():
+    def loss_fn(p, x):
+        return (p["w"] * x).mean(), [ps.Sum((x > 1).sum()), ps.Sum(x.sum()) + ps.Mean(x.sum(), len(x))]
+
+    def run(backend):
+        eval_fn = ps.evaluate(loss_fn, backend, microbatches=2, has_aux=True)
+        return eval_fn({"w": t(1)}, [t(), t(1, 2, 3), t(6)][backend.rank])[1]
+
+    assert simulate(run, 3) == [[3, 15]] * 3
+
+
+def test_ranks_may_have_rows_of_different_lengths():
+    parts, w = [torch.randn(2, 1).double(), torch.randn(2, 9).double()], t(3)
+    expected = torch.func.grad_and_value(
+        lambda w: (w * torch.cat([x.flatten() for x in parts])).sin().mean()
+    )(w)
+
+    def run(backend):
+        loss, grads = ps.value_and_grad(lambda p, x: (p["w"] * x).sin().mean(), backend)(
+            {"w": w}, parts[backend.rank]
+        )
+        return grads["w"], loss
+
+    assert_close(simulate(run, 2), [expected] * 2)
+
+
+def test_a_mean_with_no_gradient_has_its_count():
+    """Accuracy under `evaluate`, and in training a rank whose rows go through a frozen part."""
+
+    def accuracy(p, x):
+        with torch.inference_mode():
+            return (p["w"] * x > 2)[x > 0].double().mean()
+
+    def loss_fn(p, x):
+        return (x if len(x) == 3 else p["w"] * x)[x > 0].mean()
+
+    def run(backend):
+        x = [t(1, -1, -1), t(3, 5)][backend.rank]
+        return ps.evaluate(accuracy, backend)({"w": t(1)}, x), ps.value_and_grad(loss_fn, backend)(
+            {"w": t(1)}, x
+        )
+
+    assert_close(simulate(run, 2)[0], (t(2 / 3)[0], (t(3)[0], {"w": t(8 / 3)})))
+
+
+def test_evaluation_shows_the_loss_no_graph():
+    def loss_fn(p, x):
+        loss = F.mse_loss(p["w"] * x, x)
+        loss += p["w"].norm()
+        assert not loss.requires_grad
+        assert not torch.is_grad_enabled()
+        return loss
+
+    assert_close(ps.evaluate(loss_fn, microbatches=2)({"w": t(2)}, t(1, 2, 2)), t(5)[0])
+
+
+def test_a_recomputed_loss_has_its_count():
+    assert not refusals(lambda p, out, b: ps.remat(ce)(out, b), Cut(zero=3))
+
+
+def test_a_compiled_model_is_no_obstacle():
+    squash = torch.compile(lambda x: x.tanh() * 2, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert not refusals(lambda p, out, b: ce(squash(out), b) + p["inner"].norm(), Cut((4,)))
+
+
+@st.composite
+def cases(draw):
+    """A cut, and a loss's terms with their factors."""
+    rows = draw(st.lists(st.integers(0, 4), min_size=1, max_size=3).filter(lambda rows: sum(rows) > 2))
+    schedule = draw(st.sampled_from([None, None, "1f1b", "zb_h1"]))
+    cut = Cut(tuple(rows), draw(st.integers(1, 3)), draw(st.integers(0, 3)), schedule, draw(st.booleans()))
+    groups = [OVER_TOKENS, OVER_ROWS, *({name: x} for name, x in OVER_WEIGHTED_CLASSES.items())]
+    names = draw(st.lists(st.sampled_from(sorted(draw(st.sampled_from(groups)))), min_size=1, max_size=3))
+    names += draw(st.lists(st.sampled_from(sorted(PENALTIES)), max_size=2))
+    extra = draw(st.lists(st.sampled_from(sorted(MEANS | OTHERS)), max_size=1))
+    factors = st.sampled_from([1, -1, 2, 0.5, 0.001])
+    terms = [(draw(factors), name) for name in draw(st.permutations(names + extra))]
+    # Only a second call shows that these follow the rows, and a stage is not called again.
+    cut = cut._replace(
+        is_early=cut.is_early and not {"times the rows", "times the tokens", "a sum over rows"} & {*extra}
+    )
+    return cut, terms, not extra, draw(st.integers(0, 99)), draw(st.booleans())
+
+
+def test_any_loss_in_any_layout_is_right_or_refused_and_torchs_means_are_never_refused():
+    tally = Counter()
+
+    @settings(max_examples=max(60, settings().max_examples))
+    @given(cases())
+    def check(case):
+        cut, terms, is_promised, seed, is_padded = case
+        batch, known = batch_of(sum(cut.rows), seed, is_padded), MEANS | PENALTIES | OTHERS
+        batch["y"][-1, 0] = 0  # Something is counted.
+
+        def loss(p, out, b):
+            return sum(factor * known[name](p, out, b) for factor, name in terms)
+
+        found = refusals(loss, cut, batch)
+        assert not (is_promised and found)
+        tally[is_promised, bool(found)] += 1
+
+    check()
+    assert min(tally[True, False], tally[False, False], tally[False, True]) > 0, tally
+
+
+def test_a_hugging_face_loss_on_padded_rows():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, use_cache=False, **sizes))
+    ids = torch.randint(9, (6, 5))
+    batch = {
+        "input_ids": ids,
+        "labels": ids.masked_fill(torch.arange(5) > torch.tensor([0, 1, 4, 4, 2, 4])[:, None], -100),
+    }
+    (loss := model(**batch).loss).backward()
+    expected = loss.detach(), {name: p.grad for name, p in model.named_parameters()}, loss.detach()
+    apply, params = ps.functional(model)
+
+    def on_ranks(backend):
+        own = {name: x.chunk(2)[backend.rank] for name, x in batch.items()}
+        made = (
+            f(lambda p, b: apply(p, **b).loss, backend, microbatches=3)
+            for f in (ps.value_and_grad, ps.evaluate)
+        )
+        (loss, grads), evaluated = (fn(ps.shard(params, backend), own) for fn in made)
+        return loss, dict(ps.unshard(grads, backend)), evaluated
+
+    def in_pipeline(backend):
+        schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=3)
+        pipe = ps.pipeline(stages, lambda y, _: y.loss, schedule, backend)
+        placed = ps.shard(params, backend, placement=pipe.param_placement)
+        loss, grads = pipe.value_and_grad(placed, batch)
+        return loss, dict(ps.unshard(grads, backend)), pipe.evaluate(placed, batch)
+
+    stages = ps.split(apply, at=r"model\.layers\.1", example=batch)
+    assert_close([simulate(on_ranks, 2), simulate(in_pipeline, 2)], [[expected] * 2] * 2)
