@@ -14,7 +14,7 @@ from purescale.optim.combining import Chain, Groups
 from purescale.optim.link import Link
 from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rule import Rule
-from purescale.optim.slots import COUNT, LAGS, fields_of
+from purescale.optim.slots import COUNT, fields_of
 from purescale.optim.views import by_path, paths_of
 from purescale.sharding import unshard
 from purescale.sharding.joining import whole_lags
@@ -55,7 +55,7 @@ def flatten_state(
         fields, _ = keyed_fields(link, own, part, taken)
         counts = dict.fromkeys(paths_of(part), 1)  # Other optimizers' state is there from the start.
         if isinstance(link, Rule):
-            count, lags = int(own[COUNT]), whole_lags(own[LAGS], backend).numbers()
+            count, lags = int(own[COUNT]), whole_lags(link.read(own, part)[0].lags, backend).numbers()
             counts = {path: count - lags.get(path, 0) for path in counts}
             is_told |= link.namesake_counts and max(counts.values(), default=0) == count
         for field in fields:

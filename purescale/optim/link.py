@@ -139,15 +139,19 @@ class Custom(Link):
         return replace(self, staged=True) if staged else self
 
     def init(self, params: PyTree) -> PyTree:
-        with watched(f"{self.name}'s init", params, (), None, staged=self.staged, is_init=True):
+        with watched(self._its("init"), params, (), None, staged=self.staged, is_init=True):
             return self.init_fn(params)
 
     def update(
         self, grads: PyTree, state: PyTree, params: PyTree, backend: Backend | None, unused: Paths
     ) -> Updated:
-        grads = marks_on(grads, unused)  # For any of our optimizers that it calls in turn.
-        with watched(f"{self.name}'s update", params, (grads, state), backend, staged=self.staged):
-            result = self.update_fn(grads, state, params, backend=None if self.staged else backend)
+        shown = state
+        if unused:
+            # The marks are for any of our optimizers that it calls, and the copy in case it writes in place.
+            grads = marks_on(grads, unused)
+            shown = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, state)
+        with watched(self._its("update"), params, (grads, shown), backend, staged=self.staged):
+            result = self.update_fn(grads, shown, params, backend=None if self.staged else backend)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{self.name}'s update must return (updates, state), not {type(result).__name__}")
         updates, new_state = (optree.tree_map(unmarked, x) for x in result) if unused else result
@@ -156,12 +160,15 @@ class Custom(Link):
 
     def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
         assert self.direction_fn is not None
-        with watched(f"{self.name}'s direction", params, state, backend, staged=self.staged):
+        with watched(self._its("direction"), params, state, backend, staged=self.staged):
             direction = self.direction_fn(state, params, backend=None if self.staged else backend)
         direction = checked_like(direction, params, f"{self.name}'s direction", any_dtype=True)
         if not at_rate:
             return direction
         return times(rate_at(self.rate(state) if callable(self.rate) else self.rate, 0), direction)
+
+    def _its(self, function: str) -> str:
+        return f"{'your optimizer' if self.name in ('update', '<lambda>') else self.name}'s {function}"
 
 
 def times(factor: Scalar, tree: PyTree) -> PyTree:

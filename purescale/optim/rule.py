@@ -90,12 +90,13 @@ class Rule(Link):
 
     def init(self, params: PyTree) -> PyTree:
         count = torch.zeros((), dtype=torch.int64, device="cpu")  # Rates read it without waiting for a GPU.
-        lags = Lags({}, is_local=isinstance(params, Sharded) and params.layout.size("pipe") > 1)
-        return {COUNT: count, LAGS: lags} | {slot: optree.tree_map(_zeros, params) for slot in self.slots}
+        return {COUNT: count, LAGS: _no_lags(params)} | {
+            slot: optree.tree_map(_zeros, params) for slot in self.slots
+        }
 
     def read(self, state: PyTree, params: PyTree) -> tuple[Counts, list[PyTree]]:
         """The counts and the slots of a state, once it is known that they fit."""
-        if not isinstance(state, Mapping) or set(state) != {COUNT, LAGS, *self.slots}:
+        if not isinstance(state, Mapping) or {*state, LAGS} != {COUNT, LAGS, *self.slots}:
             found = list(state)[:8] if isinstance(state, Mapping) else type(state).__name__
             raise ValueError(
                 f"this {self.name}'s state has the slots {[COUNT, LAGS, *self.slots]}, but got {found}. "
@@ -105,7 +106,7 @@ class Rule(Link):
         if not isinstance(state[COUNT], Tensor) or state[COUNT].dim() or state[COUNT].itemsize < 4:
             raise ValueError(f"the slot {COUNT!r} must stay a scalar int64 tensor, but is {state[COUNT]!r}")
         slots = [checked_like(state[slot], params, f"the slot {slot!r}") for slot in self.slots]
-        return Counts(read_count(state[COUNT]), state[LAGS]), slots
+        return Counts(read_count(state[COUNT]), state[LAGS] if LAGS in state else _no_lags(params)), slots
 
     def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:
         counts, slots = self.read(state, params)
@@ -127,6 +128,10 @@ class Rule(Link):
 def is_built_in(link: Link) -> bool:
     """Whether no user's code runs, so that the state shares memory with nothing."""
     return all(isinstance(inner, Rule) or inner.stateless for inner in link.innermost())
+
+
+def _no_lags(params: PyTree) -> Lags:
+    return Lags({}, is_local=isinstance(params, Sharded) and params.layout.size("pipe") > 1)
 
 
 def _number(option: Any) -> Any:

@@ -68,11 +68,25 @@ def kept_for(unused: frozenset[str], new: PyTree, old: PyTree, params: PyTree) -
     if not is_nested and treespec.is_prefix(found) and treespec.is_prefix(optree.tree_structure(old)):
         rows = zip(paths_of(params), treespec.flatten_up_to(new), treespec.flatten_up_to(old), strict=True)
         return treespec.unflatten(was if path in unused else now for path, now, was in rows)
+    if (
+        not is_nested
+        and isinstance(new, dict)
+        and isinstance(old, dict)
+        and new.keys() <= set(paths_of(params))
+    ):
+        return {path: old.get(path, own) if path in unused else own for path, own in new.items()}
+    if isinstance(new, list | tuple) and found == optree.tree_structure(old) and _are_leaves(new, params):
+        trees = (treespec.unflatten(leaves) for leaves in (new, old))
+        return found.unflatten(leaves_of(_old_for(unused, *trees)))
     children, level = optree.tree_flatten(new, is_leaf=lambda node: node is not new)
     if not level.is_prefix(optree.tree_structure(old)):
         return new
     pairs = zip(children, level.flatten_up_to(old), strict=True)
     return level.unflatten(kept_for(unused, now, was, params) for now, was in pairs)
+
+
+def _are_leaves(values: Sequence[Any], params: PyTree) -> bool:
+    return [getattr(x, "shape", None) for x in values] == [leaf.shape for leaf in leaves_of(params)]
 
 
 def _old_for(unused: frozenset[str], new: PyTree, old: PyTree) -> PyTree:

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 from weakref import ref
@@ -47,6 +48,24 @@ _DRAWS = {
     *("normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random"),
     *("randperm", "standard_gamma", "uniform"),
 }
+_ARITHMETIC = {
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in (
+        "abs",
+        "add",
+        "addcdiv",
+        "addcmul",
+        "div",
+        "lerp",
+        "mul",
+        "neg",
+        "sign",
+        "sqrt",
+        "square",
+        "sub",
+    )
+} | {Tensor.__pow__, Tensor.__rsub__, Tensor.__rtruediv__}
 _CPU = torch.device("cpu")
 
 
@@ -86,14 +105,21 @@ class _Slices(_Following):
         self._given: set[_Slice] = set()
         for tree in optree.tree_leaves(trees, is_leaf=lambda node: isinstance(node, Sharded)):
             if isinstance(tree, Sharded):
-                for leaf, fact in zip(tree.leaves, _slices_of(tree.layout), strict=True):
-                    self.follow(leaf, fact)
-                    self._given.add(fact)
+                self._given.update(facts := _slices_of(tree.layout))
+                known = zip(map(ref, tree.leaves), facts, strict=True)
+                self._known.update(zip(map(id, tree.leaves), known, strict=True))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if func in _ARITHMETIC and not kwargs:  # Nearly all calls, so it is kept short.
+            result = func(*args)
+            for x in args:
+                if (known := self._known.get(id(x))) and known[0]() is x:
+                    self._known[id(result)] = ref(result), known[1]
+                    break
+            return result
         name = operation_name(func)
         sources = self.sources(name, args, kwargs)
         fact = self.fact_of(sources[0]) if sources else None
@@ -251,10 +277,14 @@ class WholeReads(_Following):
         return result
 
 
-def _slices_of(layout: Layout) -> Iterator[_Slice]:
+@lru_cache(maxsize=64)
+def _slices_of(layout: Layout) -> list[_Slice]:
+    slices = []
     for bucket, size in zip(layout.held, layout.leaf_sizes, strict=True):
         cut = (*layout.shard_axes(bucket), *["expert"] * bucket.expert)
-        yield _Slice(bucket.entries[0].path, size, repr((cut, layout.position(*cut), layout.devices(bucket))))
+        place = repr((cut, layout.position(*cut), layout.devices(bucket)))
+        slices.append(_Slice(bucket.entries[0].path, size, place))
+    return slices
 
 
 def _package_of(frame: FrameType) -> str:

@@ -28,6 +28,7 @@ RULES = RULES | {"dampened": [twins(ps.optim.sgd, torch.optim.SGD, momentum=0.9,
 # (mesh, options of shard or None for a plain tree, schedule)
 LAYOUTS = {
     "dict": ({"data": 1}, None, None),
+    "Params": ({"data": 1}, None, None),
     "plain": ({"data": 2}, None, None),
     "zero0": ({"data": 2}, {"zero": 0}, None),
     "zero1": ({"replica": 2, "data": 2}, {"zero": 1}, None),
@@ -78,6 +79,7 @@ def start(layout, backend, values=None, **more):
         stages = [ps.Stage(partial(layers, names), names) for names in STAGES]
         pipe = ps.pipeline(stages, loss_of, ps.schedule_microbatches(kind, devices=2, microbatches=2), mesh)
         grad_fn, options = pipe.value_and_grad, options | {"placement": pipe.param_placement}
+    values = ps.Params(values) if layout == "Params" else values
     params = values if options is None else ps.shard(values, mesh, **options, **more)
     return mesh, params, lambda params, batch: grad_fn(params, batch.tensor_split(peers.size)[peers.rank])[1]
 
@@ -239,6 +241,12 @@ def test_gradients_of_torch_func_count_as_reached():
     close(ps.step(opt, params, opt.init(params), grads)[0]["z.w"], 0.9 * params["z.w"])
 
 
+def test_a_state_made_by_hand_needs_no_lags():
+    state = {"step": torch.tensor(4), "momentum_buffer": weights()}
+    grads = ps.value_and_grad(loss_fn)(weights(), BATCHES[3])[1]
+    assert ps.step(sgd(0.1, 0.9), weights(), state, grads)[1]["step_lag"] == {"z.w": 1}
+
+
 def momentum_by_name():
     """As `heavy_ball`, with a state that has the parameters on the outside."""
 
@@ -249,10 +257,21 @@ def momentum_by_name():
     return ps.optim.Optimizer(lambda params: {k: {"v": 0 * p} for k, p in params.items()}, update)
 
 
+def momentum_in_a_list():
+    """As `heavy_ball`, with a list that it writes in place."""
+
+    def update(grads, state, params, *, backend=None):
+        for v, g, p in zip(state, optree.tree_leaves(grads), optree.tree_leaves(params), strict=True):
+            v.mul_(0.9).add_(g + 0.1 * p)
+        return optree.tree_structure(params).unflatten([-0.1 * v for v in state]), state
+
+    return ps.optim.Optimizer(lambda params: [0 * p for p in optree.tree_leaves(params)], update)
+
+
 @pytest.mark.parametrize(
     ("layout", "make"),
     [(layout, partial(heavy_ball, decay=0.1)) for layout in ("dict", "zero2", "1f1b")]
-    + [("plain", momentum_by_name)],
+    + [("plain", momentum_by_name), ("Params", momentum_by_name), ("zero2", momentum_in_a_list)],
 )
 def test_a_users_optimizer(layout, make):
     class AtOneRate(torch.optim.SGD):
