@@ -105,7 +105,13 @@ class Rule(Link):
         # A state that was cast to 16 bits as a whole would soon stop counting.
         if not isinstance(state[COUNT], Tensor) or state[COUNT].dim() or state[COUNT].itemsize < 4:
             raise ValueError(f"the slot {COUNT!r} must stay a scalar int64 tensor, but is {state[COUNT]!r}")
-        slots = [checked_like(state[slot], params, f"the slot {slot!r}") for slot in self.slots]
+        try:
+            slots = [checked_like(state[slot], params, f"the slot {slot!r}") for slot in self.slots]
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. If you unfroze some, carry the state over with ps.flatten_state on the old "
+                "parameters, then ps.unflatten_state on the new"
+            ) from None
         return Counts(read_count(state[COUNT]), state[LAGS] if LAGS in state else _no_lags(params)), slots
 
     def direction(self, state: PyTree, params: PyTree, backend: Backend | None, *, at_rate: bool) -> PyTree:

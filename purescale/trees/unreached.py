@@ -41,7 +41,7 @@ _OF_FIRST = _VIEWS | {
     *("square", "sum", "tanh", "to", "true_divide", "truediv", "type", "type_as", "zero", "zeros_like"),
 }
 _PRODUCTS = {"imul", "mul", "multiply", "rmul"}
-_SUMS = {"add", "iadd", "isub", "lerp", "maximum", "minimum", "radd", "rsub", "sub", "subtract"}
+_SUMS = {"add", "iadd", "isub", "lerp", "radd", "rsub", "sub", "subtract"}
 
 
 @dataclass
@@ -76,6 +76,9 @@ class Unreached(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(unmarked(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(unmarked(self), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return marked, (unmarked(self), list(spans_of(self)))
@@ -154,6 +157,8 @@ def _unreached_by(name: str, operands: Any) -> _Sources:
     """The operands that decide what is unreached in an operation's result, each with its spans."""
     if name in _OF_FIRST:
         operands = operands[:1]
+    elif name in ("maximum", "minimum"):  # A scalar is a bound, as for clamp.
+        operands = [x for x in operands[:2] if x.dim()] or operands[:2]
     elif name in _PRODUCTS or name in _SUMS:
         operands = operands[:2]
     elif name == "copy":

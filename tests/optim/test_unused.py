@@ -176,7 +176,7 @@ def by_lists(a, b, p):
 
 
 ACCUMULATIONS = [
-    lambda a, b, p: (a + b) / 2,
+    lambda a, b, p: ((a + b) / 2).minimum(torch.tensor(99.0)),
     lambda a, b, p: sum([b, a]) * torch.full_like(p, 0.5),
     lambda a, b, p: torch.stack([a, b]).mean(0).to(p),
     lambda a, b, p: torch.where(p.isfinite(), a.lerp(b, 0.5), 0).nan_to_num().clamp(-99, 99),
@@ -232,6 +232,7 @@ def test_an_unreached_gradient_stays_so_when_normalised_unsharded_or_stored():
     torch.save(tree_map(lambda g: g / g.norm(), grads), file)
     grads = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert ps.all_finite(grads) and repr(grads["z.w"]) == repr(torch.zeros(3, 3))
+    assert f"{grads['z.w'].sum():.1f}" == "0.0"
     assert opt.update(grads, opt.init(params), params)[1]["step_lag"] == {"a.w": 1, "stack": 1, "z.w": 1}
 
 
