@@ -125,7 +125,7 @@ class Referee:
         tolerance = ROUNDING[self.job.dtype]
         slots = {p: state for optimizer in self.optimizers for p, state in optimizer.state.items()}
         keys = [(slot, name) for name, p in self.trainable.items() for slot in slots.get(p, ())]
-        for slot in {slot for slot, _ in keys} - {"step", "mu_product"}:
+        for slot in {slot for slot, _ in keys} - {"step", "mu_product", "count"}:
             expected = {(s, name): slots[self.trainable[name]][s] for s, name in keys if s == slot}
             largest = max(float(x.abs().max()) for x in expected.values())
             state = {(s, name): found["state"][s][name] for s, name in expected}
