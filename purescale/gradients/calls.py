@@ -160,7 +160,7 @@ class _OverBatch(_OfParameters):
                 counts = tally.finish(dtype).counts
             tally = Tally(rows, count, has_aux=self._has_aux, loss_scale=loss_scale, counts=counts)
             new_buffers = run(tally, backward=self._differentiates)
-            outcome = tally.finish(dtype, is_bent=habits.is_bent)
+            outcome = tally.finish(dtype, bend=habits.take_bend())
             results = [outcome.loss]
             if self._differentiates:
                 results.append(session.finish(outcome.factor))

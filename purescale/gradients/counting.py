@@ -25,6 +25,7 @@ _SAME_VALUE = {
     "Squeeze",
     "Unsqueeze",
     "Select",
+    "NanToNum",
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -17,7 +17,7 @@ from purescale.comm.scope import LOSS_SCOPE
 from purescale.gradients.batches import CutBatch
 from purescale.gradients.counting import Reader, Term
 from purescale.gradients.graphs import nodes_behind
-from purescale.gradients.linearity import LinearityWatch, is_foreign
+from purescale.gradients.linearity import Bend, LinearityWatch, is_foreign
 from purescale.gradients.origins import Note, Origin, annotate, look_behind, name_of, note_on
 from purescale.gradients.private import hooks_made, nodes_made, saved
 from purescale.gradients.tracing import Tracer
@@ -28,6 +28,7 @@ from purescale.trees.layout import ROW_AXES, Layout
 from purescale.trees.params import Structure
 
 _KEPT = 1024
+_AS_IT_IS = nullcontext()
 _BY_FREQUENCY = (
     "an embedding with scale_grad_by_freq=True would count the tokens of each rank and microbatch apart. "
     "Turn that off, or pass local_statistics=True if that is what you want"
@@ -44,6 +45,7 @@ class _Path:
     statistics: list[str | None]
     """For each output."""
     may_bend: bool
+    bend: Bend = Bend.NONE
 
 
 @dataclass
@@ -53,12 +55,16 @@ class Habits:
     has_local_statistics: bool
     counts_first: bool = False
     """Whether backward needs the true counts, and so a forward pass of its own. All ranks agree on it."""
-    is_bent: bool = False
-    """Whether this rank has seen a backward pass that is not linear in its seed."""
+    bend: Bend = Bend.NONE
+    """The worst that this rank has seen in a backward pass, and not yet told the others of."""
     needs_tracing: bool = True
     has_waited: bool = False
     paths: dict[Hashable, _Path] = field(default_factory=dict)
     trials: dict[Hashable, str | None] = field(default_factory=dict)
+
+    def take_bend(self) -> Bend:
+        bend, self.bend = self.bend, Bend.NONE
+        return bend
 
 
 def communicates(layout: Layout) -> bool:
@@ -117,16 +123,19 @@ class Inspection:
     @contextmanager
     def backward(self, roots: Iterable[Node], seeds: Iterable[Tensor | None]) -> Iterator[None]:
         """Run autograd in here. It stays on this thread, so that what it recomputes finds the scope."""
-        with ExitStack() as stack:
-            stack.callback(LOSS_SCOPE.reset, LOSS_SCOPE.set(self))
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            watch = LinearityWatch() if self._path.may_bend and not self._habits.counts_first else None
-            if watch is not None:
-                stack.enter_context(watch.over(list(nodes_behind(roots)), seeds))
-            yield
-        if watch is not None:
-            self._path.may_bend = False
-            self._habits.is_bent |= watch.is_bent
+        path, token = self._path, LOSS_SCOPE.set(self)
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                if path.may_bend:
+                    with (watch := LinearityWatch()).over(list(nodes_behind(roots)), seeds):
+                        yield
+                    path.may_bend, path.bend = False, watch.bend
+                else:
+                    yield
+        finally:
+            LOSS_SCOPE.reset(token)
+        if path.bend:
+            self._habits.bend = max(self._habits.bend, path.bend)
 
     def note_statistic(self, statistic: Tensor, source: Tensor, name: str) -> None:
         if not self._is_cut:
@@ -229,7 +238,7 @@ class Inspection:
             paths[key] = _Path(
                 _BY_FREQUENCY if by_frequency else None,
                 [_statistic_behind(x) if self._has_statistic else None for x in outputs],
-                may_bend=has_parts and (hooks or any(map(is_foreign, graph))),
+                may_bend=hooks or any(map(is_foreign, graph)),
             )
         self._path = paths[key]
         self.problem = self.problem or self._path.problem
@@ -279,14 +288,9 @@ class Inspection:
             return again._terms(loss, again._reader(times), is_whole=True)
 
 
-@contextmanager
-def outside_autocast(device: torch.device) -> Iterator[None]:
+def outside_autocast(device: torch.device) -> AbstractContextManager[object]:
     """A backward pass keeps the types of its forward pass, as when torch's is run outside autocast."""
-    with ExitStack() as stack:
-        for kind in {"cpu", device.type}:
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else _AS_IT_IS
 
 
 def unwound(device: torch.device) -> AbstractContextManager[None]:

@@ -1,11 +1,13 @@
 """Watching one backward pass for hooks and Functions that are not linear in the gradient that they are given.
 
-Only a linear one may start from a guess at the loss's count, and be corrected afterwards.
+Only a linear one may start from a guess at the loss's count, and be corrected afterwards. And one that
+reads or gives the gradient of more than single rows is wrong on any part of a batch.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from enum import Enum
+from enum import Enum, IntEnum
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from purescale.gradients.origins import name_of
 from purescale.gradients.private import OperatorMode, function_of, never_compile
 
 _BENDING = {
@@ -23,6 +26,7 @@ _BENDING = {
     *("pow", "sqrt", "rsqrt", "reciprocal", "exp", "log", "log1p", "tanh", "sigmoid", "atan", "sin", "erf"),
     *("norm", "linalg_vector_norm", "std", "var", "std_mean", "var_mean", "softmax", "linalg_svd"),
 }
+_REDUCING = {"norm", "linalg_vector_norm", "std", "var", "max", "min", "amax", "amin", "sum", "mean", "dot"}
 _PRODUCTS = {"mul", "mm", "bmm", "mv", "dot"}
 _BLANKS = {"zero", "zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty", "empty_strided"}
 _FILLS = {
@@ -38,12 +42,29 @@ _FILLS = {
 }
 
 
+MIXING = (
+    "a gradient hook or an autograd.Function bends a weight's gradient, uses a norm of a whole gradient, or "
+    "injects one into a scalar, which each rank and microbatch would do apart. Add that term to the loss, or "
+    "change the gradients that the call returns, as ps.optim.clip_by_global_norm does"
+)
+
+
+class Bend(IntEnum):
+    """How far a backward pass is from linear."""
+
+    NONE = 0
+    BY_ROW = 1
+    """It is right if it starts from the true count."""
+    MIXING = 2
+
+
 class _Is(Enum):
     """What a piece of memory holds. Memory that is none of these does not depend on the seed."""
 
     BLANK = "zeros, or what a kernel of the user's own will write"
     LINEAR = "a linear function of the seed"
     BENT = "another function of it"
+    MIXED = "such a function of all rows together"
 
 
 def is_foreign(node: Node) -> bool:
@@ -58,27 +79,38 @@ class LinearityWatch(OperatorMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._holds: WeakKeyDictionary[object, _Is] = WeakKeyDictionary()
-        self.is_bent = False
+        self._has_quantised = False
+        self.bend = Bend.NONE
 
     @contextmanager
     def over(self, nodes: Iterable[Node], seeds: Iterable[Tensor | None]) -> Iterator[None]:
         self._set(seeds, _Is.LINEAR)
         with ExitStack() as stack:
             for node in nodes:
-                stack.enter_context(node.register_prehook(self._arrive))
-                if not is_foreign(node):
-                    stack.enter_context(node.register_hook(self._leave))
+                stack.enter_context(node.register_prehook(partial(self._arrive, name_of(node))))
+                stack.enter_context(node.register_hook(partial(self._leave, is_foreign(node))))
             with self:
                 yield
 
-    def _arrive(self, grads: Sequence[Tensor | None]) -> None:
+    def _arrive(self, name: str, grads: Sequence[Tensor | None]) -> None:
+        self._has_quantised = False
         for grad in grads:
-            if _memory(grad) is not None and self._get(grad) not in (_Is.LINEAR, _Is.BLANK):
-                self.is_bent = True
+            held = self._get(grad)
+            if grad is None or _memory(grad) is None or held in (_Is.LINEAR, _Is.BLANK):
+                continue
+            if name in ("_Tap", "torch::autograd::AccumulateGrad"):
+                is_mixing = held is not None
+            else:
+                is_mixing = held is _Is.MIXED or (not grad.dim() and name != "Sum")
+            self.bend = max(self.bend, Bend.MIXING if is_mixing else Bend.BY_ROW)
+        self._set(grads, _Is.LINEAR)
 
-    def _leave(self, grads: Sequence[Tensor | None], _: object) -> None:
+    def _leave(self, is_foreign: bool, grads: Sequence[Tensor | None], _: object) -> None:
         """torch's own derivatives are linear, whatever kernels they use. The user's hooks have run by now."""
-        self._set((grad for grad in grads if self._get(grad) is not _Is.BENT), _Is.LINEAR)
+        if self._has_quantised:  # A product in 8 bits scales by the largest element, which is only rounding.
+            self._set(grads, _Is.LINEAR)
+        elif not is_foreign:
+            self._set([grad for grad in grads if self._get(grad) is None], _Is.LINEAR)
 
     def __torch_dispatch__(
         self, operator: Any, _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -87,7 +119,12 @@ class LinearityWatch(OperatorMode):
         name = operator.overloadpacket.__name__.strip("_")
         operands: Any = args, kwargs
         held = [self._get(x) for x in optree.tree_leaves(operands) if isinstance(x, Tensor)]
-        self._set(optree.tree_leaves(result), _result_of(name, held, args))
+        what = _result_of(name, held, args)
+        if isinstance(result, Tensor) and what is not None:
+            self._has_quantised |= result.itemsize == 1 and result.dtype != torch.bool
+            if what is _Is.BENT and not result.dim() and name in _REDUCING:
+                what = _Is.MIXED
+        self._set(optree.tree_leaves(result), what)
         return result
 
     def _get(self, x: object) -> _Is | None:
@@ -107,8 +144,8 @@ never_compile(LinearityWatch.__torch_dispatch__)
 def _result_of(name: str, held: list[_Is | None], args: Sequence[Any]) -> _Is | None:
     if name in _BLANKS or name in _FILLS:
         return _Is.BLANK if name in _BLANKS else None
-    if _Is.BENT in held:
-        return _Is.BENT
+    if _Is.MIXED in held or _Is.BENT in held:
+        return _Is.MIXED if _Is.MIXED in held else _Is.BENT
     if _Is.LINEAR not in held:
         stays_blank = held and all(x is _Is.BLANK for x in held) and name not in ("add", "sub", "rsub")
         return _Is.BLANK if stays_blank or (name in _PRODUCTS and _Is.BLANK in held) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias, overload
+from typing import Any, Self, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -25,16 +25,12 @@ class Mean:
     total: Tensor
     count: Scalar
 
-    @overload
-    def __add__(self, term: Scalar) -> "Mean": ...
-    @overload
-    def __add__(self, term: "Counted") -> "Counted": ...
-    def __add__(self, term: "Counted | Scalar") -> "Counted":
+    def __add__(self, term: "Counted | Scalar") -> "Mean":
         # Numbers that are equal here may differ on another rank, which would then have more terms.
         if isinstance(term, Mean) and isinstance(term.count, Tensor) and term.count is self.count:
             return Mean(self.total + term.total, self.count)
         if isinstance(term, Counted):
-            return terms_of(self) + term
+            return cast(Mean, terms_of(self) + term)  # So that any such loss may be annotated as a Mean.
         # A 16-bit term would overflow or round, once multiplied by thousands of tokens.
         weighted = torch.as_tensor(term, dtype=torch.float64) * self.count
         dtypes = (torch.float32, torch.result_type(self.total, term))
@@ -45,11 +41,7 @@ class Mean:
             return Mean(self.total + weighted.where(is_counted, 0), self.count)
         return Mean(self.total + (weighted if self.count else weighted.nan_to_num()), self.count)
 
-    @overload
-    def __sub__(self, term: Scalar) -> "Mean": ...
-    @overload
-    def __sub__(self, term: "Counted") -> "Counted": ...
-    def __sub__(self, term: "Counted | Scalar") -> "Counted":
+    def __sub__(self, term: "Counted | Scalar") -> "Mean":
         return self + -term
 
     def __radd__(self, term: Scalar) -> "Mean":
@@ -80,19 +72,19 @@ class Mean:
 class _Arithmetic:
     """What follows from `+` and `*`."""
 
-    def __add__(self, term: "Counted | Scalar") -> "Counted":
+    def __add__(self, term: "Counted | Scalar") -> Self:
         raise NotImplementedError
 
     def __mul__(self, factor: Scalar) -> Self:
         raise NotImplementedError
 
-    def __radd__(self, term: Scalar) -> "Counted":
+    def __radd__(self, term: Scalar) -> Self:
         return self + term
 
-    def __sub__(self, term: "Counted | Scalar") -> "Counted":
+    def __sub__(self, term: "Counted | Scalar") -> Self:
         return self + -term
 
-    def __rsub__(self, term: Scalar) -> "Counted":
+    def __rsub__(self, term: Scalar) -> Self:
         return -self + term
 
     def __rmul__(self, factor: Scalar) -> Self:
@@ -115,8 +107,8 @@ class Sum(_Arithmetic):
 
     total: Tensor
 
-    def __add__(self, term: "Counted | Scalar") -> "Counted":
-        return Sum(self.total + term.total) if isinstance(term, Sum) else terms_of(self) + term
+    def __add__(self, term: "Counted | Scalar") -> Self:
+        return cast(Self, Sum(self.total + term.total) if isinstance(term, Sum) else terms_of(self) + term)
 
     def __mul__(self, factor: Scalar) -> "Sum":
         return Sum(self.total * factor)
@@ -136,7 +128,7 @@ class Terms(_Arithmetic):
     sum: Sum | None
     means: tuple[Mean, ...]
 
-    def __add__(self, term: "Counted | Scalar") -> "Counted":
+    def __add__(self, term: "Counted | Scalar") -> "Terms":
         if isinstance(term, Counted):
             other = terms_of(term)
             total = Sum(self.sum.total + other.sum.total) if self.sum and other.sum else self.sum or other.sum

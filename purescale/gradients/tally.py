@@ -13,6 +13,7 @@ from purescale.comm.collectives import all_gather_json
 from purescale.gradients.auxiliary import Auxiliary
 from purescale.gradients.counting import Term
 from purescale.gradients.inspection import Habits, Inspection
+from purescale.gradients.linearity import MIXING, Bend
 from purescale.gradients.mean import Counted, Scalar, as_float64, divisor_of, terms_of, without_empty_nan
 from purescale.gradients.weighing import ADVICE, described
 
@@ -133,9 +134,11 @@ class Tally:
             self._guesses = divisor_of(counts)
         return (1 if self._scale is None else self._scale) / self._guesses[self._slots]
 
-    def finish(self, dtype: torch.dtype, *, is_bent: bool = False) -> Outcome:
-        """Every rank calls it. `is_bent` says that a backward pass was not linear in its seed."""
-        flags = self._share(is_bent)
+    def finish(self, dtype: torch.dtype, *, bend: Bend = Bend.NONE) -> Outcome:
+        """Every rank calls it. `bend` is that of this rank's backward passes."""
+        if bend is Bend.MIXING:
+            self.refuse(MIXING)
+        flags = self._share(bool(bend))
         totals, counts = self._sums[: 2 * _SLOTS].view(-1, 2).unbind(1)
         divisors = divisor_of(counts)
         loss, factor, faults = (totals / divisors).sum(), None, None

@@ -20,7 +20,18 @@ _ARITHMETIC |= {prefix + name for prefix in "ri" for name in _ARITHMETIC} | {"ne
 _JOINS = {"stack", "cat", "concat"}
 _SAME_VALUE = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "clone", "detach"),
-    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "getitem", "get", "as_tensor"),
+    *(
+        "view",
+        "reshape",
+        "flatten",
+        "squeeze",
+        "unsqueeze",
+        "contiguous",
+        "getitem",
+        "get",
+        "as_tensor",
+        "nan_to_num",
+    ),
 }
 
 

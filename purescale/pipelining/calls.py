@@ -12,6 +12,7 @@ from purescale.comm import Backend
 from purescale.gradients.batches import CutBatch
 from purescale.gradients.draws import Draws
 from purescale.gradients.inspection import Habits, communicates, unwound
+from purescale.gradients.linearity import MIXING, Bend
 from purescale.gradients.session import Session
 from purescale.gradients.tally import require_right
 from purescale.gradients.workspace import Workspace
@@ -278,8 +279,9 @@ class Pipeline:
                 session.close()
             draws.finish()
             parts.complaints.require_none_among(setting.backend)
-        may_guess = differentiate and setting.microbatches > 1 and not setting.habits.counts_first
-        if may_guess and outcome.problem is None and (outcome.needs_counts or self._is_bent_anywhere()):
+        bend = self._agreed_bend() if differentiate and outcome.problem is None else Bend.NONE
+        has_guessed = differentiate and setting.microbatches > 1 and not setting.habits.counts_first
+        if has_guessed and outcome.problem is None and (outcome.needs_counts or bend):
             setting.habits.counts_first = True
             del more
             return self._run(
@@ -288,14 +290,16 @@ class Pipeline:
         require_right(outcome, setting.backend, setting.habits)
         return (loss, *more) if more else loss
 
-    def _is_bent_anywhere(self) -> bool:
-        """Whether a stage's backward pass is not linear in its seed. The message goes from host to host."""
-        vote = torch.tensor([int(self._setting.habits.is_bent)], device="cpu")
+    def _agreed_bend(self) -> Bend:
+        """The worst of any stage's backward passes. The message goes from host to host."""
+        vote = torch.tensor([int(self._setting.habits.take_bend())], device="cpu")
         self._setting.backend.group.all_reduce(vote, "max", label="linearity").wait()
-        return bool(vote)
+        if (bend := Bend(int(vote))) is Bend.MIXING:
+            raise ValueError(MIXING)
+        return bend
 
     def _require_linear(self, factors: list[Tensor]) -> None:
-        if factors and self._is_bent_anywhere() and ((torch.stack(factors) - 1).abs() > 1e-9).any():
+        if self._agreed_bend() and factors and ((torch.stack(factors) - 1).abs() > 1e-9).any():
             raise ValueError(
                 "a gradient hook or an autograd.Function is not linear in its gradient, so it needs the "
                 "loss's true count, which an asynchronous pipeline knows only after an update's last "

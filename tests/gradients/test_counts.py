@@ -212,6 +212,12 @@ def test_evaluation_shows_the_loss_no_graph():
     assert_close(ps.evaluate(loss_fn, microbatches=2)({"w": t(2)}, t(1, 2, 2)), t(5)[0])
 
 
+def test_class_weights_of_zero_give_no_nan_in_an_early_stage():
+    batch = batch_of(4, is_padded=False)
+    batch["y"][:2] = 2
+    assert not refusals(MEANS["class weights"], Cut((4,), schedule="1f1b", is_early=True), batch)
+
+
 def test_a_recomputed_loss_has_its_count():
     assert not refusals(lambda p, out, b: ps.remat(ce)(out, b), Cut(zero=3))
 

@@ -33,11 +33,12 @@ class Injecting(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x, side):
+        ctx.shape = side.shape
         return x.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        return grad, torch.full_like(grad, 0.01)
+        return grad, grad.new_full(ctx.shape, 0.01)
 
 
 class Reversing(torch.autograd.Function):
@@ -51,10 +52,32 @@ class Reversing(torch.autograd.Function):
         return torch.zeros_like(grad).add_(-grad * ctx.saved_tensors[0].abs().clamp(max=1))
 
 
+class Clipping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x + weight[0]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, F.pad(grad.sum((0, 1))[None], (0, 0, 0, 3)).clamp(max=0.01)
+
+
+class InEightBits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        scale = grad.abs().max()
+        return (grad / scale).to(torch.float8_e4m3fn).to(grad.dtype) * scale
+
+
 BENT = {
     "clamp": hooked(lambda g: g.clamp(-0.02, 0.02)),
     "shift": hooked(lambda g: g + 0.01),
     "injected": lambda x: Injecting.apply(x, x.sin()),
+    "injected into a sum": lambda x: Injecting.apply(x, x.sin().sum()),
 }
 
 
@@ -62,6 +85,26 @@ BENT = {
 @pytest.mark.parametrize("name", BENT)
 def test_a_backward_pass_that_is_not_linear_starts_from_the_true_count(name, cut):
     assert not refusals(lambda p, out, b: ce(BENT[name](out), b), cut, calls=2)
+
+
+@pytest.mark.parametrize("cut", [Cut((2, 2), 1), Cut((4,), 2, schedule="1f1b", is_early=True)])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, out, b: ce(Injecting.apply(out, out.sin().mean()), b),
+        lambda p, out, b: ce(hooked(lambda g: g / g.norm())(out), b),
+        lambda p, out, b: ce(Clipping.apply(out, p["outer"]), b),
+    ],
+    ids=["injected into a mean", "normalised", "a weight's"],
+)
+def test_a_backward_pass_that_mixes_rows_is_refused_in_each_call(loss, cut):
+    def run(backend):
+        params, grad_fn, _, _, place = functions_of(loss, cut, backend)
+        for _ in range(2):
+            with pytest.raises(ValueError, match="each rank and microbatch would do apart"):
+                grad_fn(params, batch_of(cut.rows[place]))
+
+    simulate(run, 2)
 
 
 def test_a_clamp_is_noticed_before_it_first_takes_effect():
@@ -74,7 +117,8 @@ def test_a_clamp_is_noticed_before_it_first_takes_effect():
 
 
 @pytest.mark.parametrize(
-    "through", [Reversing.apply, hooked(lambda g: [g.norm()] and -2 * g), ps.remat(torch.sin)]
+    "through",
+    [Reversing.apply, InEightBits.apply, hooked(lambda g: [g.norm()] and -2 * g), ps.remat(torch.sin)],
 )
 def test_a_linear_backward_pass_costs_no_second_call(through):
     calls = []
