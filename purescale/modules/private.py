@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 # A module's registries. Its public setters refuse plain tensors as parameters, and are ten times slower.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
-FORWARD_HOOKS = "_forward_hooks"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 STATE_DICT_HOOKS = frozenset(name for name in vars(nn.Module()) if "state_dict" in name)
 
 # Hugging Face's checkpointing has a public switch, but it writes to the model and takes no function.

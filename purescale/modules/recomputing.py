@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial, wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ from purescale.modules.private import (
     saved_tensor_hooks_allowed,
     version,
 )
-from purescale.modules.replaying import Replay, survey_arguments, watching_calls
+from purescale.modules.replaying import Replay, modules_run_by_name, survey_arguments, watching_calls
 from purescale.modules.transformed import recompute_transformed
 from purescale.trees.private import is_transformed
 
@@ -82,7 +82,7 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module | Non
     first_arguments = [(args, kwargs)]
     buffers, draws = _BufferHistory(), Replay(torch.device("cpu"))  # torch replays the devices' generators.
     draws.note(fn, args, kwargs)
-    owners = [module] if module is not None else _owners(fn)
+    owners = [module] if module is not None else _owners(fn, [*args, *kwargs.values()])
 
     def run(*values: Tensor) -> Any:
         if first_arguments:
@@ -105,10 +105,13 @@ def _device_hint(tensors: list[Tensor]) -> Tensor | None:
     return None
 
 
-def _owners(fn: Any) -> list[nn.Module]:
-    """The modules whose buffers `fn` may write to without calling them."""
+def _owners(fn: Any, arguments: list[Any]) -> list[nn.Module]:
+    """The modules whose buffers and generators `fn` may use without calling them."""
     if isinstance(fn, partial):
-        return [*_owners(fn.func), *(arg for arg in fn.args if isinstance(arg, nn.Module))]
+        owners = _owners(fn.func, [*arguments, *fn.keywords.values()])
+        return [*owners, *(arg for arg in fn.args if isinstance(arg, nn.Module))]
+    if isinstance(fn, FunctionType):
+        return list(modules_run_by_name(fn, arguments))
     return [fn.__self__] if isinstance(fn, MethodType) and isinstance(fn.__self__, nn.Module) else []
 
 

@@ -4,7 +4,8 @@ import gc
 import random
 import sys
 import threading
-from collections import UserDict, UserList, deque
+from argparse import Namespace
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
@@ -18,15 +19,22 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from purescale.modules.huggingface import is_cache
+from purescale.modules.private import CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS
 from purescale.modules.templates import ATOMS, Opaque, Survey, names_in
 from purescale.trees.generators import ambient_streams, get_torch_state, set_torch_state
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_GENERATORS = (
+    torch.Generator,
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+)
 _LONG = 4096
 """A container with more items holds data, and is not looked through at every call."""
-_PLAIN_HOLDERS = ("builtins", "collections", "functools", "types")
+_PLAIN_HOLDERS = ("_thread", "argparse", "builtins", "collections", "functools", "types")
 _LIBRARIES = frozenset({"numpy", "purescale", "torch", "transformers", *sys.stdlib_module_names})
-_MODULE_TABLES = frozenset(vars(nn.Module()))
+_MODULE_TABLES = frozenset(vars(nn.Module())) - {FORWARD_HOOKS, FORWARD_PRE_HOOKS}
 
 
 class Replay:
@@ -80,6 +88,22 @@ def watching_calls(note: Callable[[nn.Module], None]) -> RemovableHandle:
     )
 
 
+def modules_run_by_name(function: FunctionType, arguments: Iterable[Any]) -> Iterator[nn.Module]:
+    """Those in its reach with a method that it names, as in `model.encode(x)`. No hook sees these run."""
+    names, cells = _names(function.__code__), gc.get_referents(*function.__closure__ or ())
+    others: list[Any] = [*(function.__defaults__ or ()), *map(function.__globals__.get, names)]
+    for root in (*arguments, *cells, *others):
+        # `self.layers[i](x)` names only a child, and must not cost a walk over the whole model.
+        if issubclass(type(root), nn.Module) and names.difference(vars(root)[CHILDREN]):
+            yield from (x for x in root.modules() if not names.isdisjoint(_methods(x.__class__)))
+
+
+@lru_cache(1024)
+def _methods(cls: Any) -> frozenset[str]:
+    bases = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
+    return frozenset(["forward", *(k for b in bases for k, v in vars(b).items() if type(v) is FunctionType)])
+
+
 def survey_arguments(args: Any, kwargs: Any) -> Survey:
     """Its template gives them as they are now, whatever the function or its caller writes to them later."""
     return Survey((args, kwargs), lambda x: isinstance(x, Tensor), opens=_is_state, is_copied=_is_state)
@@ -91,7 +115,7 @@ def _is_state(value: Any) -> bool:
         return True
     if callable(value) or hasattr(cls, "__del__") or isinstance(value, _GENERATORS):
         return False
-    if isinstance(value, (list, dict, set, deque, UserDict, UserList, SimpleNamespace)):
+    if isinstance(value, (list, dict, set, deque, ChainMap, UserDict, UserList, Namespace, SimpleNamespace)):
         return True
     if isinstance(value, tuple):
         return hasattr(cls, "_make")
@@ -124,7 +148,7 @@ def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], objec
         return generator.getstate, generator.setstate
     if isinstance(generator, np.random.RandomState):
         return partial(generator.get_state, legacy=False), generator.set_state
-    bits = generator.bit_generator
+    bits = getattr(generator, "bit_generator", generator)
     return partial(getattr, bits, "state"), partial(setattr, bits, "state")
 
 

@@ -3,7 +3,9 @@
 import copy
 import random
 import sys
-from collections import Counter, OrderedDict, UserDict, deque
+import threading
+from argparse import Namespace
+from collections import ChainMap, Counter, OrderedDict, UserDict, deque
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -61,7 +63,22 @@ def closed_over(generator):
     return lambda: draw_from(generator)
 
 
+def by_hook(generator):
+    module = nn.Identity()
+    module.register_forward_hook(lambda *_: draw_from(generator))
+    return lambda: module(None)
+
+
+def held_by(holder):
+    holder.generator = random.Random(0)
+    return lambda: draw_from(holder.generator)
+
+
 DRAWS = {
+    "a hook": lambda: by_hook(random.Random(0)),
+    "bits": lambda: partial(lambda bits: np.random.Generator(bits).normal(), np.random.PCG64(0)),
+    "parsed flags": lambda: held_by(Namespace()),
+    "thread's own": lambda: held_by(threading.local()),
     "random": lambda: partial(draw_from, random),
     "numpy": lambda: partial(draw_from, np.random),
     "ambient, by name": lambda: lambda: torch.rand(()).item() + draw_from(torch.default_generator),
@@ -104,6 +121,35 @@ def test_a_generator_that_the_first_run_makes_and_keeps_is_refused(differentiate
         differentiate(ps.remat(lazy), X)
 
 
+class Quantiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random(0)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def encode(self, x):
+        self.calls += 1
+        return (x * self.calls.clone() * self.generator.random()).tanh()
+
+
+@each_way
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_module_that_runs_by_a_method_is_rewound_too(differentiate, is_argument):
+    def run(wrap):
+        model = nn.ModuleList([Quantiser()])
+        if is_argument:
+            layer = partial(wrap(lambda x, parent: parent[0].encode(x)), parent=model)
+        else:
+            layer = wrap(lambda x: model[0].encode(x))
+        return layer, model[0]
+
+    layer, plain = run(lambda fn: fn)
+    expected = in_autograd(lambda w: layer(layer(w)).sum(), X)
+    layer, part = run(ps.remat)
+    assert_close(differentiate(lambda w: layer(layer(w)).sum(), X), expected)
+    assert (part.calls, part.generator.random()) == (2, plain.generator.random())
+
+
 @dataclass(slots=True)
 class Count:
     k: int = 0
@@ -123,10 +169,11 @@ def bump_attribute(store):
 @pytest.mark.parametrize(
     ("store", "bump"),
     [
-        *((cls(), bump_item) for cls in (dict, UserDict, OrderedDict, Counter)),
+        *((cls(), bump_item) for cls in (dict, ChainMap, UserDict, OrderedDict, Counter)),
         (deque(), lambda store: store.append(0) or len(store)),
         (set(), lambda store: store.add(len(store)) or len(store)),
         (SimpleNamespace(k=0), bump_attribute),
+        (Namespace(k=0), bump_attribute),
         ([Count()], lambda store: bump_attribute(store[0])),
     ],
     ids=lambda x: type(x).__name__,
