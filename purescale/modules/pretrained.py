@@ -152,11 +152,9 @@ class WeightFiles:
         for key in unused if stored.is_narrow else ():
             parent, _, name = key.rpartition(".")
             is_beside = stored.is_floating and parent == module and name != "bias"
-            if (
-                is_beside
-                or (key.startswith(f"{stored.key}."))
-                or ("scale" in key and f".{module}." in f".{key}")
-            ):
+            is_named_for_it = key.startswith((f"{stored.key}.", f"{stored.key}_"))
+            names_module = f".{module}.".replace("_", ".") in f".{key}.".replace("_", ".")
+            if is_beside or is_named_for_it or ("scale" in key and names_module):
                 raise ValueError(
                     f"{stored.key!r} in {self._source} is quantised ({stored.dtype}), and would be wrong "
                     f"without {key!r}. Load the model's unquantised files, or dequantise these and save them"

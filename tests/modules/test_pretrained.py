@@ -148,7 +148,11 @@ def test_meta_parameters_keeps_buffers_ties_and_other_threads():
 
 
 @pytest.mark.parametrize(
-    "scale", ["body.1.weight_scale_inv", "body.1.scale_weight", "body.1.weight.amax", "scales.body.1.weight"]
+    "scale",
+    [
+        *("body.1.weight_scale_inv", "body.1.scale_weight", "body.1.weight.amax", "scales.body.1.weight"),
+        *("body.1.weight_quantizer._amax", "body.1_scale", "scales.body.1"),
+    ],
 )
 @pytest.mark.parametrize("is_ignored", [False, True])
 def test_float8_is_refused_without_its_scales(scale, is_ignored, state, tmp_path):
