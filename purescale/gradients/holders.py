@@ -1,5 +1,6 @@
 """One batch, of any type, taken apart into the arrays that it holds."""
 
+from array import ArrayType
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -33,6 +34,7 @@ class Holder:
     def __init__(self, batch: PyTree) -> None:
         self._batch = batch
         self._lists: list[Sequence[Any]] = []
+        self._opened: list[Any] = []
         self._survey = survey = Survey(batch, is_array, opens=self._opens)
         self._arrays = [
             as_tensor(x) if isinstance(survey.holder_of(x), dict | list | tuple | None) else x
@@ -49,8 +51,14 @@ class Holder:
     def is_empty(self) -> bool:
         if self._counts:
             return not any(count for _, count in self._counts)
+        if all(map(len, self._lists)) or self._arrays:
+            return False
+        # Any other value may be a row, such as a text beside its empty list of tags.
         items = (item for items in self._lists for item in items)
-        return not all(map(len, self._lists)) and all(isinstance(x, list | tuple | dict) for x in items)
+        fields = (x if isinstance(x, dict) else getattr(x, "__dict__", {}) for x in self._opened)
+        return all(isinstance(x, list | tuple | dict) for x in items) and not any(
+            isinstance(x, str | bytes | int | float) for named in fields for x in named.values()
+        )
 
     @property
     def rows(self) -> int:
@@ -152,8 +160,9 @@ class Holder:
             return False
         if isinstance(value, Microbatches):
             raise ValueError(f"ps.Microbatches must be the whole batch, not a part of it. {CUT_IT_YOURSELF}")
-        if isinstance(value, list | deque | range) or type(value) is tuple:
+        if isinstance(value, list | deque | range | ArrayType) or type(value) is tuple:
             self._lists.append(value)
+        self._opened.append(value)
         return True
 
     def _misread(self, items: Sequence[Any]) -> str:

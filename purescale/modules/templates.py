@@ -227,6 +227,8 @@ def _take_object_apart(value: Any) -> _Recipe | None:
     items: list[Any] = []
     if isinstance(value, dict):
         items = [part for item in value.items() for part in item]
+        if cls.__dictoffset__ and vars(value) is value:
+            return _Recipe(partial(_make_attribute_dict, cls), items, partial(_fill_object, (), ()))
     elif isinstance(value, list | deque):
         items = list(value)
     elif not attributes and not slots:
@@ -255,6 +257,13 @@ def _make_bare(cls: Any, *items: Any) -> Any:
             f"a {cls.__qualname__} refers to the model's weights, and cannot be copied to give it others. "
             "Have it take the module as an argument instead"
         ) from None
+
+
+def _make_attribute_dict(cls: Any) -> Any:
+    """A dict whose items are its attributes, by `self.__dict__ = self`."""
+    value = _make_bare(cls)
+    object.__setattr__(value, "__dict__", value)
+    return value
 
 
 def _fill_object(attributes: tuple[str, ...], slots: tuple[str, ...], value: Any, parts: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """A batch is cut by its rows, whatever holds them; where they cannot be told, every rank raises."""
 
+from array import array
 from pathlib import Path
 
 import numpy as np
@@ -233,6 +234,46 @@ def test_an_empty_list_on_all_ranks_is_no_empty_batch():
 
     batch = {"scale": 2.0, "tags": []}
     assert_close(ps.value_and_grad(loss_fn)({"w": W}, batch), in_torch(loss_fn, batch))
+
+
+def test_an_example_with_an_empty_list_is_not_passed_over():
+    def loss_fn(params, example):
+        return ps.Mean(params["w"].sum() * len(example["text"]), 1)
+
+    examples = [{"text": "hello", "tags": []}, {"text": "a", "tags": ["short"]}]
+    expected = 3 * W.sum(), {"w": torch.full_like(W, 3)}
+    assert_close(on_ranks(loss_fn, examples), [expected] * 2)
+    assert_close(on_ranks(loss_fn, [ps.Microbatches(examples)]), [expected])
+
+
+def test_a_rank_that_has_run_out_may_keep_its_settings():
+    def loss_fn(params, batch):
+        return (params["w"].sum() * t([len(text) for text in batch["texts"]])).mean()
+
+    shares = [{"texts": texts, "language": "en"} for texts in ([], ["a", "abc"])]
+    assert_close(on_ranks(loss_fn, shares), [in_torch(loss_fn, shares[1])] * 2)
+
+
+def test_an_array_of_the_standard_library_is_a_list():
+    def loss_fn(params, batch):
+        return objective(params["w"], batch["x"]) * batch["weights"][0]
+
+    batch = {"x": X, "weights": array("d", range(len(X)))}
+    assert "'weights'" in on_ranks(loss_fn, [batch], microbatches=2)[0]
+
+
+def test_a_dict_that_is_its_own_attributes_stays_so():
+    class Fields(dict):
+        def __init__(self, **fields):
+            super().__init__(fields)
+            self.__dict__ = self
+
+    def loss_fn(params, batch):
+        batch["x"] = batch["x"] * 2
+        return objective(params["w"], batch.x)
+
+    found = on_ranks(loss_fn, [Fields(x=X[:2]), Fields(x=X[2:])], microbatches=2)
+    assert_close(found, [in_torch(loss_fn, Fields(x=X))] * 2)
 
 
 @pytest.mark.parametrize("zero", [0, 3])
