@@ -21,6 +21,8 @@ PROBE = re.compile(r"\.probe-[0-9a-f]{8}")
 _DRAFT = re.compile(r"\.unfinished-[0-9a-f]{8}-[0-9a-f]{8}")
 _HIDDEN_FOLDER = re.compile(r"\.unfinished-[0-9]+-[0-9a-f]+-[0-9a-f]{8}|\.deleted-[0-9a-f]{16}")
 """What a kill left of a save by the first release."""
+_SPENT = ".deleting-00000000"
+"""The mark that stays beside a user's files. It condemns nothing, so a step may be copied back there."""
 _running: set[str] = set()
 """The tokens of the saves that this process began as rank 0, and has not ended. Other saves were killed."""
 
@@ -99,7 +101,7 @@ def abandon(directory: Path, step: int, token: str) -> None:
 
 
 def delete(folder: StepFolder) -> None:
-    """Delete a complete step. Files that no save wrote stay, and the mark with them."""
+    """Delete a complete step. Files that no save wrote stay, and a mark with them."""
     first, *others = _tokens(folder.names or ()) or [new_token()]
     _condemn(folder.path, others)
     (folder.path / MANIFEST).replace(folder.path / f".deleting-{first}")
@@ -140,10 +142,12 @@ def sweep(directory: Path, step: int) -> None:
         if SCRATCH.fullmatch(name) or _DRAFT.fullmatch(name) or condemned.intersection(_tokens([name])):
             (folder.path / name).unlink(missing_ok=True)
             left.remove(name)
-    if left and MANIFEST not in left:
-        return
     for mark in marks:
-        (folder.path / mark[0]).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            if not left or MANIFEST in left:
+                (folder.path / mark[0]).unlink()
+            elif mark[0] != _SPENT:
+                (folder.path / mark[0]).replace(folder.path / _SPENT)
     if not left:
         try:
             folder.path.rmdir()

@@ -64,8 +64,8 @@ def export(
         module: Write exactly the names of this module's state dict, which leaves out buffers that are not
             persistent. Its values are not read, so it may be on the meta device.
         dtype: A floating type to round the floating tensors to, except for those in "buffers".
-        config: A JSON file to write as config.json. By default the string saved as "config", if any. A
-            `dtype` in it becomes that of the exported parameters.
+        config: A JSON file to write as config.json. By default the string saved as "config", if any. With
+            `dtype`, the types that it names become that one.
         max_file_bytes: A larger model is cut into several files, with an index.
 
     Raises:
@@ -81,7 +81,7 @@ def export(
         weights = _without(exclude, _weights(reader.manifest, parts, dtype))
         weights = weights if module is None else _fitted(weights, module)
         shards = _into_files(weights, max_file_bytes)
-        return _write(reader, shards, _config(reader.manifest, config, weights) | _index(shards), folder)
+        return _write(reader, shards, _config(reader.manifest, config, dtype) | _index(shards), folder)
 
     return read_step(directory, local_backend(), step, write).result
 
@@ -163,7 +163,7 @@ def _index(shards: Mapping[str, list[_Weight]]) -> dict[str, bytes]:
     return {INDEX: json.dumps(index, indent=2).encode()}
 
 
-def _config(manifest: Manifest, path: Location | None, weights: list[_Weight]) -> dict[str, bytes]:
+def _config(manifest: Manifest, path: Location | None, dtype: torch.dtype | None) -> dict[str, bytes]:
     if path is not None:
         text = local_path(path).read_bytes()
     else:
@@ -179,8 +179,7 @@ def _config(manifest: Manifest, path: Location | None, weights: list[_Weight]) -
         raise ValueError(f"{path} is not JSON: {error}") from None
     if path is not None and not isinstance(config, dict):
         raise ValueError(f"{path} must hold a JSON object, as a model's {CONFIG} does")
-    dtypes = {w.dtype for w in weights if w.dtype.is_floating_point and not is_within(w.source, "buffers")}
-    retyped = _retyped(config, dtypes.pop()) if len(dtypes) == 1 else config
+    retyped = _retyped(config, dtype) if dtype else config
     return {CONFIG: text if path is None and retyped == config else json.dumps(retyped, indent=2).encode()}
 
 

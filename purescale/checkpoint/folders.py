@@ -36,13 +36,6 @@ class StepFolder(NamedTuple):
         return not self.names or bool(self.marks(SAVING) or self.marks(DELETING))
 
     @property
-    def may_hold_a_checkpoint(self) -> bool:
-        """False for a folder of the user's own files. A copy in progress has our names within its own."""
-        if self.names is None or self.is_link:
-            return True
-        return not self.is_unfinished and any(MANIFEST in n or DATA_FILE.search(n) for n in self.names)
-
-    @property
     def is_protected(self) -> bool:
         """Whether its owner took away the right to write, which root and an unlink would not notice."""
         paths = [self.path, *[self.path / MANIFEST] * self.is_complete]

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from purescale.checkpoint.files import Reader
 from purescale.checkpoint.folders import SAVING, StepFolder, is_one_step, scan
 from purescale.checkpoint.manifest import Damaged, Entry, Manifest, read_manifest
 from purescale.checkpoint.restoring import read_step
-from purescale.checkpoint.superseding import Flaw, new_flaw, other_model
+from purescale.checkpoint.superseding import Flaws, divergence, other_model
 from purescale.comm import Backend
 from purescale.comm.agreement import on_every_rank, on_first_rank
 from purescale.files import sync_folder
@@ -79,14 +79,14 @@ def require_replaceable(folder: StepFolder, entries: Sequence[Entry]) -> None:
         )
 
 
-def require_no_worse(path: Path, flaws: Mapping[str, Flaw]) -> None:
+def require_no_worse(path: Path, new: Manifest, flaws: Flaws) -> None:
     """Refuse to replace the step at `path` with one that has diverged since."""
     with suppress(Damaged):
-        if flaw := new_flaw(flaws, Reader(path)):
+        if flaw := divergence(new, flaws, Reader(path)):
             raise ValueError(f"{path} is not replaced, since {flaw}: restore it, or save a later step")
 
 
-def prune(directory: Path, new: Manifest, flaws: Mapping[str, Flaw], keep: int) -> None:
+def prune(directory: Path, new: Manifest, flaws: Flaws, keep: int) -> None:
     """Delete earlier steps until `keep` remain, but none from the first that `new` does not supersede."""
     earlier = [
         folder
@@ -111,14 +111,14 @@ def prune(directory: Path, new: Manifest, flaws: Mapping[str, Flaw], keep: int) 
                 committing.delete(folder)
 
 
-def _why_to_spare(old: Reader, new: Manifest, flaws: Mapping[str, Flaw]) -> str | None:
+def _why_to_spare(old: Reader, new: Manifest, flaws: Flaws) -> str | None:
     if difference := other_model(new.entries, old.manifest.entries):
         return f"it holds another model ({difference})"
-    return new_flaw(flaws, old)
+    return divergence(new, flaws, old)
 
 
 def _is_taken(folder: StepFolder) -> bool:
-    return folder.may_hold_a_checkpoint or committing.is_being_saved(folder)
+    return not folder.is_unfinished or committing.is_being_saved(folder)
 
 
 def _later(folders: Sequence[StepFolder], step: int) -> list[StepFolder]:

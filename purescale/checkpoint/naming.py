@@ -50,10 +50,6 @@ class NamedTree:
         """Those of the top-level entries that have names within them, unlike the keys of a state dict."""
         return tuple(sorted(self.top_level - self.names - {""}))
 
-    @property
-    def is_tuple(self) -> bool:
-        return isinstance(self._numbered, tuple)
-
     def rebuild(self, nodes: Iterable[Any]) -> PyTree:
         """The tree with other nodes, given in the order of `self.nodes`."""
         by_position = dict(zip(self._positions, nodes, strict=True))

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from purescale.checkpoint.manifest import Entry, Manifest, Stored
 from purescale.checkpoint.naming import NamedTree
-from purescale.trees.outline import ancestors
+from purescale.trees.outline import ancestors, join
 
 USUAL_PARTS = ("params", "buffers", "state")
+_KEY = re.compile(r".*\..*|weight(_.*)?")
+"""A key that only a state dict would have."""
 _LISTED = "_purescale_listed"
 
 
@@ -20,54 +22,48 @@ def listed(tensor: Tensor) -> Tensor:
 
 
 def left_over(like: NamedTree, manifest: Manifest) -> str | None:
-    """The name of a stored value that `like` lacks, although it asks for the entry or the model around it."""
-    asked = set(like.top_level)
-    absent = [entry for entry in manifest.entries if like.names.isdisjoint(entry.names)]
-    if not absent:
+    """The name of a stored value that `like` lacks, although it asks for the entry around it."""
+    if not (absent := [name for name in manifest.by_name if name not in like.names]):
         return None
-    in_flat_model, in_layers = _flat_model(like, manifest), _numbered_layers(like)
-    for entry in absent:
-        for name in entry.names:
-            if not asked.isdisjoint([*ancestors(name), name]):
-                return name
-            if _is_weight(name, entry) and (in_flat_model(name) or in_layers(name)):
-                return name
+    in_state_dict, in_list = _state_dict(like, manifest), _numbered(like)
+    for name in absent:
+        entry = manifest.by_name[name]
+        is_lost = like.names.isdisjoint(entry.names)  # A tied weight needs only one of its names.
+        if is_lost and not like.top_level.isdisjoint([*ancestors(name), name]):
+            return name
+        if _is_weight(name, entry) and (in_list(name) or (is_lost and in_state_dict(name))):
+            return name
     return None
 
 
-def _flat_model(like: NamedTree, manifest: Manifest) -> Callable[[str], bool]:
-    """If `like` is a state dict, whose keys are no entries of their own: whether a name belongs in it."""
-    keys = [
-        path
-        for path, node in like.nodes
-        if path in like.top_level and isinstance(node, Tensor) and not hasattr(node, _LISTED)
-    ]
-    is_dotted = any("." in key for key in keys)
-    if not keys or like.is_tuple or (like.parts and not is_dotted):
-        return lambda _: False
-    parts = {*USUAL_PARTS, *(manifest.parts or ())}
-    if manifest.parts is None and not is_dotted:  # The first release did not record them.
-        parts |= {name.partition(".")[0] for name in manifest.by_name if "." in name}
+def _state_dict(like: NamedTree, manifest: Manifest) -> Callable[[str], bool]:
+    """If `like` is a flat state dict, whose keys make one entry together: whether a name belongs in it."""
+    # The first release did not record the parts.
+    parts = {*(USUAL_PARTS if manifest.parts is None else manifest.parts), *like.parts}
 
-    def part_of(name: str) -> str | None:
-        return next((path for path in (*ancestors(name), name) if path in parts), None)
+    def is_flat(name: str) -> bool:
+        return parts.isdisjoint([*ancestors(name), name])
 
-    # One tensor out of a part is a choice. Tensors that were saved outside any part make one model together.
-    found = [part_of(key) for key in keys if _is_weight(key, manifest.by_name[key])]
-    touched = {part for part in found if part is None or len(keys) > 1}
-    return lambda name: part_of(name) in touched
+    keys = (path for path, node in like.nodes if isinstance(node, Tensor) and not hasattr(node, _LISTED))
+    return is_flat if any(is_flat(key) and _KEY.fullmatch(key) for key in keys) else lambda _: False
 
 
-def _numbered_layers(like: NamedTree) -> Callable[[str], bool]:
-    """If `like` is a list or dict of plain layers: whether a name is that of one more such layer."""
+def _numbered(like: NamedTree) -> Callable[[str], bool]:
+    """If `like` is a list, or its keys count up as layer0 or fc1, fc2 do: whether a name goes on with it."""
+    keys = like.top_level - {path for path, node in like.nodes if hasattr(node, _LISTED)}
+    stems = {
+        key[:-1]
+        for key in keys
+        if re.fullmatch(r"\D*0", key) or (re.fullmatch(r"\D*2", key) and f"{key[:-1]}1" in keys)
+    }
 
-    def pattern(name: str) -> tuple[str, str]:
-        layer, _, rest = name.partition(".")
-        return re.sub(r"[0-9]+", "0", layer), rest
+    def belongs(name: str) -> bool:
+        top, _, rest = name.partition(".")
+        stem = top.rstrip("0123456789")
+        # One item, as in (params,), is no list of layers unless the others are like it.
+        return stem != top and stem in stems and (len(keys) > 1 or join(f"{stem}0", rest) in like.names)
 
-    tensors = [path for path, node in like.nodes if isinstance(node, Tensor) and path not in like.top_level]
-    patterns = set() if like.is_tuple else set(map(pattern, tensors))
-    return lambda name: pattern(name) in patterns
+    return belongs
 
 
 def _is_weight(name: str, entry: Entry) -> bool:
@@ -75,4 +71,4 @@ def _is_weight(name: str, entry: Entry) -> bool:
     stored = entry.copies[0]
     if not isinstance(stored, Stored) or len(entry.copies) > 1:
         return False
-    return "." in name or (bool(stored.shape) and (stored.dtype.is_floating_point or stored.dtype.is_complex))
+    return "." in name or stored.dtype.is_floating_point or stored.dtype.is_complex

@@ -62,7 +62,7 @@ def save(
         backend: The ranks that hold the tree; None for one process.
         step: The checkpoint's number, from 0.
         keep: Once this step is whole, delete earlier ones so that `keep` remain. It spares steps of another
-            model, write-protected ones, and the last finite ones if this one has diverged.
+            model, write-protected ones, and the last good ones if this one has diverged.
         wait: With False, copy the values, write them in the background and return a handle. The step appears
             as soon as it is written. Every rank must call the handle's `wait()`, which raises any error.
 

@@ -1,82 +1,114 @@
-"""Whether a new step may take a stored one's place: it must be of the same model, and no less finite."""
+"""Whether a new step may take a stored one's place: it must be of the same model, and not have diverged."""
 
+import cmath
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from enum import IntEnum
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.files import Reader
-from purescale.checkpoint.manifest import Entry, Stored, describe
+from purescale.checkpoint.files import Reader, memory_of
+from purescale.checkpoint.manifest import Entry, Manifest, Stored, describe
+
+MODELS = ("params", "model")
+Flaws = Mapping[str, Counter[str]]
+"""How many "NaN" and "infinities" each tensor holds, if any. An infinity may be meant, as in a mask."""
 
 
-class Flaw(IntEnum):
-    """The worst value in a tensor. An infinity may be meant, as in a mask."""
-
-    NONE = 0
-    INFINITY = 1
-    NAN = 2
-
-
-def flaw_of(block: Tensor) -> Flaw:
-    """Of a contiguous CPU tensor."""
-    if block.is_complex():
-        block = torch.view_as_real(block)
-    if not block.is_floating_point():
-        return Flaw.NONE
+def flaws_of(block: Tensor) -> dict[str, int]:
+    """Of a flat, contiguous CPU tensor."""
+    if not (block.is_floating_point() or block.is_complex()) or _is_surely_finite(block):
+        return {}
     block = block.float() if block.itemsize == 1 else block
-    # A sum is the quickest look, but may itself overflow.
-    if math.isfinite(block.sum()):
-        return Flaw.NONE
-    low, high = map(float, block.aminmax())
-    return Flaw.NAN if math.isnan(low) else Flaw(math.isinf(low) or math.isinf(high))
+    nans, finite = int(block.isnan().count_nonzero()), int(block.isfinite().count_nonzero())
+    return {} if finite == len(block) else {"NaN": nans, "infinities": len(block) - finite - nans}
 
 
-def new_flaw(flaws: Mapping[str, Flaw], old: Reader) -> str | None:
-    """Words for one of a new step's flaws that the stored step does not have, if there is one."""
-    for name, flaw in flaws.items():
-        if entry := old.manifest.by_name.get(name):
-            tensors = [copy for copy in entry.copies if isinstance(copy, Stored)]
-            blocks = (
-                b for stored in tensors for piece in stored.slices for b in old.blocks(name, stored, piece)
-            )
-            if tensors and all(flaw_of(block) < flaw for block in blocks):
-                return f"{name!r} now holds {'NaN' if flaw == Flaw.NAN else 'an infinity'}"
+def _is_surely_finite(block: Tensor) -> bool:
+    if (size := block.itemsize) > 2:
+        return cmath.isfinite(block.sum().item())
+    # Narrow floats are slow to add. But as integers, those that are not finite are the greatest or least.
+    bits, is_finite = np.frombuffer(memory_of(block), f"i{size}"), _finite_by_bits(block.dtype)
+    ends = [bits.max(), bits.view(f"u{size}").max(), bits.min() if size == 1 else 0]
+    return all(is_finite[end] for end in ends)
+
+
+@cache
+def _finite_by_bits(dtype: torch.dtype) -> list[bool]:
+    patterns = np.arange(256**dtype.itemsize).astype(f"i{dtype.itemsize}")
+    return torch.from_numpy(patterns).view(dtype).float().isfinite().tolist()
+
+
+def divergence(new: Manifest, flaws: Flaws, old: Reader) -> str | None:
+    """Words for a tensor whose share of NaN or infinities has more than doubled, or of the rest halved."""
+    for name, counts in flaws.items():
+        entry = old.manifest.by_name.get(name)
+        if entry is None or not (size := _size(entry)):
+            continue
+        before: Counter[str] = Counter()
+        for stored in (copy for copy in entry.copies if isinstance(copy, Stored)):
+            for piece in stored.slices:
+                for block in old.blocks(name, stored, piece):
+                    before.update(flaws_of(block))
+        new_size = _size(new.by_name[name])
+        has_halved = 2 * (new_size - counts.total()) * size < (size - before.total()) * new_size
+        for kind, count in counts.most_common():
+            if has_halved or count * size > 2 * before[kind] * new_size:
+                return f"{name!r} now holds {'more ' * bool(before[kind])}{kind}"
     return None
 
 
 def other_model(new: Iterable[Entry], old: Iterable[Entry]) -> str | None:
-    """Words for how two steps' models differ, if they do.
+    """Words for how two steps' models differ, if they do. docs/checkpoints.md states the rule."""
+    ours, theirs = _tensors(new), _tensors(old)
+    entries, tensors = set(map(_top, theirs)), ours | theirs
+    named = entries.intersection(MODELS)
 
-    The model is the entry "params"; failing that, the one with most tensors among those that both have. So
-    other entries may come, go and grow.
-    """
-    ours, theirs = _by_entry(new), _by_entry(old)
-    shared = [top for top in theirs if top in ours]
-    if not shared:
-        return f"it has {next(iter(theirs))!r}, which this tree lacks" if theirs else None
-    sizes = {top: sum(bool(stored.shape) for stored in theirs[top].values()) for top in shared}
-    largest = ["params"] if "params" in shared else [t for t in shared if sizes[t] == max(sizes.values())]
-    differences = [_difference(ours[top], theirs[top]) for top in largest]
-    return differences[0] if all(differences) else None
+    def is_of_the_model(name: str) -> bool:
+        top, stored = _top(name), tensors[name]
+        if named:
+            return top in named or (top in entries and top != "state" and _is_weight_matrix(name, stored))
+        may_have_grown = top in entries and name in ours and _has_same_rows(ours[name], stored)
+        return _is_weight_matrix(name, stored) or (bool(stored.shape) and not may_have_grown)
 
-
-def _by_entry(entries: Iterable[Entry]) -> dict[str, dict[str, Stored]]:
-    tensors: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for names, (stored, *_) in entries:
-        if isinstance(stored, Stored):
-            for name in names:
-                tensors[name.partition(".")[0]][name] = Stored(stored.dtype, stored.shape)
-    return tensors
-
-
-def _difference(ours: Mapping[str, Stored], theirs: Mapping[str, Stored]) -> str | None:
-    if strays := sorted(ours.keys() ^ theirs.keys()):
-        return f"only one of them has {strays[0]!r}"
-    changed = [name for name in theirs if ours[name] != theirs[name]]
-    # A few vectors among many tensors may be histories, which grow.
-    if 2 * len(changed) < len(theirs) and all(len(theirs[name].shape) == 1 for name in changed):
+    changed = [name for name in tensors if ours.get(name) != theirs.get(name)]
+    if not changed or not theirs:
         return None
-    return f"{changed[0]!r} is {describe(theirs[changed[0]])} there, and {describe(ours[changed[0]])} here"
+    if (name := next(filter(is_of_the_model, changed), None)) is None:
+        # Something must show that it is histories that grew, and not the model.
+        floats = {_top(name) for name, x in theirs.items() if x.shape and x.dtype.is_floating_point}
+        has_model = named or any(_is_weight_matrix(*pair) for pair in theirs.items())
+        if has_model or not floats or floats - set(map(_top, changed)):
+            return None
+        name = changed[0]
+    if name in ours and name in theirs:
+        return f"{name!r} is {describe(theirs[name])} there, and {describe(ours[name])} here"
+    return f"only one of them has {name!r}"
+
+
+def _tensors(entries: Iterable[Entry]) -> dict[str, Stored]:
+    return {
+        name: Stored(stored.dtype, stored.shape)
+        for names, (stored, *_) in entries
+        if isinstance(stored, Stored)
+        for name in names
+    }
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _is_weight_matrix(name: str, stored: Stored) -> bool:
+    return len(stored.shape) > 1 and "weight" in name.rpartition(".")[2].split("_")
+
+
+def _has_same_rows(new: Stored, old: Stored) -> bool:
+    return (new.dtype, new.shape[1:]) == (old.dtype, old.shape[1:])
+
+
+def _size(entry: Entry) -> int:
+    return sum(math.prod(copy.shape) for copy in entry.copies if isinstance(copy, Stored))

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from purescale.checkpoint import committing, files, keeping
 from purescale.checkpoint.folders import step_path
 from purescale.checkpoint.manifest import Entry, File, Manifest, Scalar, Slice, Stored, checksum, encode
 from purescale.checkpoint.planning import Part
-from purescale.checkpoint.superseding import Flaw, flaw_of
+from purescale.checkpoint.superseding import Flaws, flaws_of
 from purescale.files import durably
 
 Receipt = dict[str, Any]
@@ -45,15 +45,15 @@ class Save:
             with durably(self._folder / name) as file:
                 file.write(header)
                 for part in own:
-                    offset, sums, flaw = file.tell(), [], Flaw.NONE
+                    offset, sums = file.tell(), []
                     for block in files.blocks_of(part.values):
                         sums.append(checksum(memory := files.memory_of(block)))
+                        # Before the write, which would push the block out of the cache.
+                        if (self.replaces or self.keep) and (counts := flaws_of(block)):
+                            flaws.append((part.name, counts))
                         file.write(memory)
-                        if self.replaces or self.keep:
-                            flaw = max(flaw, flaw_of(block))
                     piece = Slice(part.start, part.start + part.values.numel(), name, offset, "".join(sums))
                     slices.append((part.name, part.copy, piece))
-                    flaws += [(part.name, flaw)] if flaw else []
                 described[name] = File(file.tell(), len(header), checksum(header))
         vouched = [(p.name, p.start, files.checksums_of(p.values)) for p in parts if not p.written]
         receipt = {"files": described, "slices": slices, "vouched": vouched, "flaws": flaws}
@@ -83,7 +83,7 @@ class Save:
             receipts = [json.loads(self._scratch(f"receipt-{n}").read_bytes()) for n in range(self.ranks)]
             manifest, flaws = self._manifest(receipts), _flaws(receipts)
             if self.replaces and flaws:
-                keeping.require_no_worse(self._folder, flaws)
+                keeping.require_no_worse(self._folder, manifest, flaws)
             committing.publish(self.directory, self.step, self.token, encode(manifest))
         except FileNotFoundError:
             self._require_mark()
@@ -138,10 +138,11 @@ class Save:
         return Manifest(self.step, self.ranks, files.BLOCK_BYTES, described, tuple(entries), self.parts)
 
 
-def _flaws(receipts: Sequence[Receipt]) -> dict[str, Flaw]:
-    """The worst of each tensor that has one."""
-    found = [(name, Flaw(flaw)) for receipt in receipts for name, flaw in receipt["flaws"]]
-    return dict(sorted(found, key=lambda pair: pair[1]))
+def _flaws(receipts: Sequence[Receipt]) -> Flaws:
+    flaws: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, counts in (pair for receipt in receipts for pair in receipt["flaws"]):
+        flaws[name].update(counts)
+    return flaws
 
 
 def _in_header(part: Part) -> tuple[str, torch.dtype, list[int]]:

@@ -187,8 +187,8 @@ def test_an_export_killed_at_any_moment_shows_no_part_of_a_model_and_the_next_cl
 
 
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
-@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "float16"), (None, "float32")])
-def test_the_config_names_the_type_of_the_exported_weights(tmp_path, key, dtype, name):
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "float16"), (None, "bfloat16")])
+def test_the_config_names_the_type_that_was_asked_for(tmp_path, key, dtype, name):
     def config(name):
         return {key: name, "text_config": {key: name}, "quantization_config": {key: "bfloat16"}, "n": 1}
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from contextlib import nullcontext
 from math import inf, nan
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch
 import purescale as ps
 from purescale.checkpoint import manifest
 from purescale.checkpoint.manifest import DTYPES
-from purescale.checkpoint.superseding import Flaw, flaw_of
+from purescale.checkpoint.superseding import flaws_of
 from tests.checkpoint.helpers import (
     LOOKS,
     assert_all_raise,
@@ -77,10 +78,26 @@ def test_infinities_that_were_always_there_do_not_stop_keep_but_a_nan_among_them
 )
 def test_flaws_are_found_in_every_type_and_large_values_are_none(dtype):
     largest = torch.finfo(dtype).max
-    assert flaw_of(torch.full((4,), largest, dtype=torch.float64).to(dtype)) == Flaw.NONE
-    assert flaw_of(torch.tensor([1, nan, 2]).to(dtype)) == Flaw.NAN
-    if dtype.itemsize > 1:
-        assert flaw_of(torch.tensor([1, inf, -inf]).to(dtype)) == Flaw.INFINITY
+    assert not flaws_of(torch.tensor([largest, largest, 1, -largest], dtype=torch.float64).to(dtype))
+    for bad in (nan, -nan):
+        assert flaws_of(torch.tensor([1, bad, 2, -1]).to(dtype)) == {"NaN": 1, "infinities": 0}
+    if dtype.itemsize > 1 or dtype == torch.float8_e5m2:
+        for bad in (inf, -inf):
+            assert flaws_of(torch.tensor([1, bad, bad, -1]).to(dtype)) == {"NaN": 0, "infinities": 2}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kept"), [(1, 3, True), (6, 10, True), (4, 5, False), (3, 1, False)]
+)
+def test_a_mask_may_change_but_infinities_may_not_take_over(tmp_path, before, after, kept):
+    def save(step, masked):
+        tree = {"params": {"w": torch.tensor([-inf] * masked + [0] * (10 - masked))}}
+        simulate(lambda b: ps.save(tmp_path, ps.shard(tree, b), b, step=step, keep=1), 2)
+
+    save(1, before)
+    with pytest.warns(UserWarning, match="now holds more infinities") if kept else nullcontext():
+        save(2, after)
+    assert steps_in(tmp_path) == [1] * kept + [2]
 
 
 def test_a_step_is_not_replaced_by_nan_or_by_another_model(tmp_path):
@@ -132,6 +149,15 @@ def blocks(count, width=2):
         ({"params": blocks(3)}, {"params": blocks(2)}),
         ({"params": blocks(3)}, {"params": blocks(3) | blocks(1, width=5)}),
         (blocks(2) | {"rng": torch.ones(3)}, blocks(2, width=3) | {"rng": torch.ones(3)}),
+        (filled(1) | {"rng": torch.ones(3)}, {"model": blocks(1), "rng": torch.ones(3)}),
+        (blocks(1), blocks(1) | {"head.weight": torch.ones(2, 2)}),
+        (blocks(2) | {"head.weight": torch.ones(2, 2)}, blocks(2) | {"head.weight": torch.ones(3, 2)}),
+        ({"teacher": blocks(4), "student": blocks(1)}, {"teacher": blocks(4), "student": blocks(1, 3)}),
+        ({"teacher": blocks(4), "student": blocks(1)}, {"teacher": blocks(4), "probe": blocks(1)}),
+        ({"teacher": blocks(4), "w": torch.ones(2, 2)}, {"teacher": blocks(4), "w": torch.ones(2, 3)}),
+        ({"model": blocks(4), "head": blocks(1)}, {"model": blocks(4), "head": blocks(2)}),
+        ({"w": torch.ones(2), "rng": torch.arange(3)}, {"w": torch.ones(3), "rng": torch.arange(3)}),
+        ([torch.ones(2), torch.ones(2)], [torch.ones(2), torch.ones(2), torch.ones(2)]),
     ],
 )
 def test_keep_deletes_no_step_of_another_model(tmp_path, first, second):
@@ -152,6 +178,14 @@ def test_keep_deletes_no_step_of_another_model(tmp_path, first, second):
         lambda n: {"model": blocks(1), "losses": [torch.tensor(0.5) for _ in range(n + 5)]},
         lambda n: {"run": {"model": blocks(2), "losses": torch.ones(n)}},
         lambda n: {"epoch": n},
+        lambda n: {
+            "model": blocks(1),
+            "replay": {k: torch.ones(4, n) for k in "abc"},
+            f"best{n}": torch.ones(2),
+        },
+        lambda n: {"actor": blocks(1), "replay": {k: torch.ones(n % 3, 4) for k in "abc"}},
+        lambda n: {"w": torch.ones(2, 2), "curves": [torch.ones(n) for _ in range(n + 3)]},
+        lambda n: blocks(2) | {"losses": torch.tensor([1, nan] * n), "step": torch.tensor(n)},
     ],
 )
 def test_keep_follows_a_tree_whose_other_entries_come_go_and_grow(tmp_path, tree_at):
@@ -198,6 +232,27 @@ def test_an_unmarked_step_with_no_manifest_raises_and_is_left_alone(tmp_path, ha
     save_steps(tmp_path, 3, keep=1)
     assert os.path.lexists(folder)
     assert (steps_in(tmp_path), on_disk(folder)) == ([3], before)
+
+
+def test_a_later_folder_of_other_files_stops_a_run_that_could_not_restart(tmp_path):
+    save_steps(tmp_path, 1)
+    (tmp_path / "step-9").mkdir()
+    (tmp_path / "step-9/model.pt").touch()
+    assert_refused(tmp_path, lambda b: ps.checkpoint.check_folder(tmp_path, b, step=1), "step 9")
+    assert_refused(tmp_path, lambda b: ps.save(tmp_path, filled(0), b, step=2), "step 9")
+    assert_refused(tmp_path, lambda b: ps.save(tmp_path, filled(0), b, step=9), "step-9 is left alone")
+    assert_refused(tmp_path, lambda b: ps.checkpoint.rollback(tmp_path, b, step=1), "step-9 is left alone")
+
+
+def test_a_step_can_be_copied_back_beside_the_files_that_a_prune_left(tmp_path):
+    save_steps(tmp_path, 1)
+    (tmp_path / "step-1/eval.json").touch()
+    backup = on_disk(tmp_path / "step-1")
+    save_steps(tmp_path, 2, keep=1)
+    for step, path in enumerate(sorted(backup, reverse=True), 3):  # The manifest after the data.
+        path.write_bytes(backup[path])
+        save_steps(tmp_path, step)
+    assert on_disk(tmp_path / "step-1") == backup
 
 
 def test_an_empty_step_is_passed_over_and_cleared_and_a_file_in_its_place_is_refused(tmp_path):

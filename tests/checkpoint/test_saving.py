@@ -252,13 +252,14 @@ def test_keep_and_replacing_touch_only_what_save_wrote(tmp_path):
     save_weights(tmp_path / "other", 0)
     save_weights(run, 1)
     (run / "step-0").symlink_to(tmp_path / "other/step-0")
-    mine = ["notes.txt", "step-1/model.safetensors", "step-2/manifest.json", "step-3/a", "step-4/a"]
+    mine = ["notes.txt", "step-1/model.safetensors", "step-2/manifest.json", "step-3/a"]
     for name in mine:
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text("{}")
-    for _ in range(2):
-        save_weights(run, 4, keep=1)
-    assert all((run / name).read_text() == "{}" for name in mine)
+    save_weights(run, 4, keep=1)
+    (run / "step-4/a").write_text("{}")
+    save_weights(run, 4, keep=1)
+    assert all((run / name).read_text() == "{}" for name in [*mine, "step-4/a"])
     assert [path.name for path in run.glob("step-1/[!.]*")] == ["model.safetensors"]
     assert list(folders.find_steps(run)) == [0, 2, 3, 4]
     assert len(os.listdir(run / "step-4")) == 4
