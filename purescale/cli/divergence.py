@@ -2,15 +2,15 @@
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
-
-from torch import Tensor
 
 import purescale as ps
 from purescale.cli.job import Job
 
 CHECK_STEPS = 10
-GUESSING_LOSS = math.log(256)
+RUINOUS_RISE = 1.0
+"""In nats a byte. Weights are ruined long before they overflow."""
 
 
 class Diverged(ValueError):
@@ -20,37 +20,35 @@ class Diverged(ValueError):
 class Divergence:
     """Looks at the weights every few steps and before each save, since a look waits for the GPU."""
 
-    def __init__(self, job: Job, mesh: ps.Backend, first_step: int) -> None:
-        self._job, self._mesh = job, mesh
-        self._checked = self._saved = first_step
-        self._first_loss: Tensor | None = None
+    def __init__(self, job: Job, mesh: ps.Backend, loss_of: Callable[[Any], float]) -> None:
+        """`loss_of` scores weights on rows that never change, so that two scores can be compared."""
+        self._job, self._mesh, self._loss_of = job, mesh, loss_of
+        self._checked = self._saved = 0
+        self._best = math.inf
 
-    def begin(self, loss: Tensor) -> None:
-        """Note the run's first loss."""
-        if self._first_loss is None:
-            self._first_loss = loss
+    def start_from(self, step: int, params: Any) -> None:
+        """Note weights that later ones must live up to."""
+        self._checked = self._saved = step
+        self._best = min(self._best, self._loss_of(params))
 
-    def is_sound(self, step: int, params: Any, loss: Tensor, *, saving: bool, last: bool) -> bool:
+    def is_sound(self, step: int, params: Any, *, saving: bool, last: bool) -> bool:
         """Whether these weights may be saved. Raises if they are beyond hope, or unsound and the last."""
         if not (saving or last or step >= self._checked + CHECK_STEPS):
             return True
         self._checked = step
         if not ps.all_finite(params, self._mesh):
             raise self._diverged(f"by step {step} its weights are not finite")
-        # Weights are ruined long before they overflow, and --keep would delete good ones for them.
-        if saving and self._job.keep and not float(loss) < self._limit():
-            problem = f"at step {step} its loss is {float(loss):.3g}, far worse than guessing"
-            if last:
-                raise self._diverged(problem)
-            if self._mesh.rank == 0:
-                print(f"The run is not saved, since {problem}.", file=sys.stderr)
-            return False
-        if saving:
-            self._saved = step
-        return True
-
-    def _limit(self) -> float:
-        return 2 * max(GUESSING_LOSS, 0 if self._first_loss is None else float(self._first_loss))
+        if not saving:
+            return True
+        if (loss := self._loss_of(params)) < self._best + RUINOUS_RISE:
+            self._saved, self._best = step, min(self._best, loss)
+            return True
+        problem = f"by step {step} its loss has risen from {self._best:.3g} to {loss:.3g}"
+        if last:
+            raise self._diverged(problem)
+        if self._mesh.rank == 0:
+            print(f"The run is not saved, since {problem}.", file=sys.stderr)
+        return False
 
     def _diverged(self, problem: str) -> Diverged:
         kept = (

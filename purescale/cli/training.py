@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -21,6 +22,7 @@ from purescale.models import Text
 BYTES = 256
 WARMUP_STEPS = 10
 BALANCE_WEIGHT = 0.01
+SCORED_TOKENS = 1024
 
 
 def run(backend: ps.Backend, job: Job, text: Text) -> int:
@@ -31,22 +33,27 @@ def run(backend: ps.Backend, job: Job, text: Text) -> int:
     params, grad_fn = _lay_out(job, apply, params, mesh)
     opt = _optimizer(job)
     state, step, settings = opt.init(params), 0, settings_of(job, text)
+
+    def rows_at(step: int, rows: int = job.batch) -> dict[str, Tensor]:
+        batch, place = text.batch(rows, seed=job.seed, step=step), mesh[rows_axis]
+        return {name: x[place.rank :: place.size] for name, x in batch.items()}
+
+    scored_rows = max(job.batch, SCORED_TOKENS // job.length)
+    divergence = Divergence(job, mesh, lambda params: float(grad_fn(params, rows_at(0, scored_rows))[0]))
     if job.checkpoint:
+        divergence.start_from(0, params)  # The newest checkpoint may itself be ruined.
         params, state, step = resume(job.checkpoint, settings, params, state, mesh)
         if step < job.steps:
             ps.checkpoint.check_folder(job.checkpoint, mesh, step=step)
-    is_terminated = _watch_sigterm(mesh) if job.checkpoint else lambda: False
+        if 0 < step < job.steps:
+            divergence.start_from(step, params)
+    stopping, is_terminated = False, _watch_sigterm(mesh) if job.checkpoint else lambda: False
 
-    def rows_at(step: int) -> dict[str, Tensor]:
-        batch, place = text.batch(job.batch, seed=job.seed, step=step), mesh[rows_axis]
-        return {name: x[place.rank :: place.size] for name, x in batch.items()}
-
-    stopping, divergence = False, Divergence(job, mesh, step)
     with Reporter(job, backend, step) as reporter:
         while step < job.steps and not stopping:
             if job.weights:  # Only an asynchronous pipeline has a policy.
                 steps = range(step, job.next_drain(step))
-                params, state, losses = _pipeline(job, apply, mesh, updates=len(steps)).train_async(
+                params, state, _ = _pipeline(job, apply, mesh, updates=len(steps)).train_async(
                     opt,
                     params,
                     state,
@@ -55,21 +62,15 @@ def run(backend: ps.Backend, job: Job, text: Text) -> int:
                     report=lambda _, loss: reporter.add(loss),
                     donate=True,
                 )
-                step, loss = steps.stop, losses[-1]
-                divergence.begin(losses[0])
+                step = steps.stop
             else:
                 loss, grads = grad_fn(params, rows_at(step))
                 reporter.add(loss, ps.global_norm(grads, mesh))
                 params, state = ps.step(opt, params, state, grads, mesh, donate=True)
                 step += 1
-                divergence.begin(loss)
             stopping = is_terminated()
             saving = job.checkpoint is not None and (stopping or job.saves_at(step))
-            if saving and job.keep and not job.weights:
-                loss, _ = grad_fn(params, rows_at(step))  # The last update may be the one that did the harm.
-            is_sound = divergence.is_sound(
-                step, params, loss, saving=saving, last=stopping or step == job.steps
-            )
+            is_sound = divergence.is_sound(step, params, saving=saving, last=stopping or step == job.steps)
             if job.checkpoint and saving and is_sound:
                 tree = {"settings": settings, "params": params, "state": state}
                 ps.save(job.checkpoint, tree, mesh, step=step, keep=job.keep)
@@ -105,7 +106,8 @@ def _lay_out(job: Job, apply: ps.Apply, params: Any, mesh: ps.Backend) -> tuple[
     experts = ps.moe.FeedForward if job.experts else None
     shard = partial(ps.shard, params, mesh, zero=job.zero, experts=experts, offload=job.offload)
     if job.pipeline:
-        pipe = _pipeline(job, apply, mesh)
+        # An asynchronous pipeline has no value_and_grad, but the same stages as this one.
+        pipe = _pipeline(replace(job, pipeline="1f1b") if job.is_asynchronous else job, apply, mesh)
         return shard(placement=pipe.param_placement), pipe.value_and_grad
 
     def loss_fn(params: Any, batch: dict[str, Tensor]) -> ps.Mean:

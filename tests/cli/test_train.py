@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import math
 import os
 import re
 import signal
@@ -197,6 +198,8 @@ def test_a_diverged_run_stops_with_an_error_and_still_prints_json(command):
     "flags",
     [
         "--lr 3e30 --save-every 2",
+        "--lr 30 --save-every 2",
+        "--lr 1 --save-every 4 --keep 1",
         "--lr 3e3 --save-every 1 --keep 1",
         "--lr 3e3 --save-every 1 --keep 1 --pipeline 1f1b",
         "--lr 3e3 --save-every 2 --keep 1 --pipeline ampnet",
@@ -207,6 +210,17 @@ def test_a_mistyped_rate_leaves_the_good_checkpoint_the_newest(command, tmp_path
     error = command(f"--json --checkpoint run --steps 8 {flags}")
     assert re.fullmatch("error: the run has diverged.*lower --lr.*run is step 4.", error)
     assert os.listdir(tmp_path / "run") == ["step-4"]
+
+
+def test_a_run_is_held_to_the_checkpoint_that_it_resumed_and_goes_on_from_it(command, tmp_path):
+    run = "--json --ranks 1 --layers 1 --checkpoint run --keep 1"
+    command(f"{run} --lr 0.03 --steps 30")
+    error = command(f"{run} --lr 0.5 --steps 32")
+    best, loss = map(float, re.search(r"risen from (\S+) to (\S+)\. ", error).groups())
+    assert best + 1 < loss < math.log(256) + 1
+    assert os.listdir(tmp_path / "run") == ["step-30"]
+    command(f"{run} --lr 0.03 --steps 32")
+    assert os.listdir(tmp_path / "run") == ["step-32"]
 
 
 def test_a_second_job_is_kept_out_of_a_folder_while_the_first_lives(command, tmp_path, monkeypatch):
