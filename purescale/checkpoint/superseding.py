@@ -71,7 +71,8 @@ def other_model(new: Iterable[Entry], old: Iterable[Entry]) -> str | None:
         top, stored = _top(name), tensors[name]
         if named:
             return top in named or (top in entries and top != "state" and _is_weight_matrix(name, stored))
-        may_have_grown = top in entries and name in ours and _has_same_rows(ours[name], stored)
+        now = ours.get(name) if top in entries else None
+        may_have_grown = now and (now.dtype, now.shape[1:]) == (stored.dtype, stored.shape[1:])
         return _is_weight_matrix(name, stored) or (bool(stored.shape) and not may_have_grown)
 
     changed = [name for name in tensors if ours.get(name) != theirs.get(name)]
@@ -104,10 +105,6 @@ def _top(name: str) -> str:
 
 def _is_weight_matrix(name: str, stored: Stored) -> bool:
     return len(stored.shape) > 1 and "weight" in name.rpartition(".")[2].split("_")
-
-
-def _has_same_rows(new: Stored, old: Stored) -> bool:
-    return (new.dtype, new.shape[1:]) == (old.dtype, old.shape[1:])
 
 
 def _size(entry: Entry) -> int:
