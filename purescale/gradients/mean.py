@@ -31,15 +31,16 @@ class Mean:
             return Mean(self.total + term.total, self.count)
         if isinstance(term, Counted):
             return cast(Mean, terms_of(self) + term)  # So that any such loss may be annotated as a Mean.
+        is_apart = isinstance(self.count, Tensor) and isinstance(self.total, Tensor) and self.total.is_cuda
+        count = to_device(cast(Tensor, self.count), self.total.device) if is_apart else self.count
         # A 16-bit term would overflow or round, once multiplied by thousands of tokens.
-        weighted = torch.as_tensor(term, dtype=torch.float64) * self.count
+        weighted = torch.as_tensor(term, dtype=torch.float64) * count
         dtypes = (torch.float32, torch.result_type(self.total, term))
         weighted = weighted.to(torch.promote_types(*dtypes))
         # Where nothing was counted, the term may be the NaN of an empty mean.
-        if isinstance(self.count, Tensor):
-            is_counted = to_device(self.count != 0, weighted.device)
-            return Mean(self.total + weighted.where(is_counted, 0), self.count)
-        return Mean(self.total + (weighted if self.count else weighted.nan_to_num()), self.count)
+        if isinstance(count, Tensor):
+            return Mean(self.total + weighted.where(to_device(count != 0, weighted.device), 0), self.count)
+        return Mean(self.total + (weighted if count else weighted.nan_to_num()), self.count)
 
     def __sub__(self, term: "Counted | Scalar") -> "Mean":
         return self + -term

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
@@ -256,7 +257,7 @@ class Pipeline:
             parts, draws = self._cutter(params)(batch).agree(), Draws(key, setting.backend)
             session = Session(params, self._space(params.layout), differentiate=differentiate)
             leaves_for = _always(Leaves(params.layout, session.weights, session))
-            roll = Roll(setting.pipe, setting.pipe, parts)
+            roll = Roll(setting.backend, setting.pipe, parts)
             given = setting, params.layout, leaves_for, _always(parts), draws, loss_scale, buffers
             interpreter = Interpreter(*given, watch=watch)
             if differentiate and setting.habits.counts_first:
@@ -271,7 +272,7 @@ class Pipeline:
             more: list[Any] = [] if buffers is None else [interpreter.shared_buffers()]
             del interpreter, leaves_for, given
             roll.has_absentee()
-            if (agreement := self._device_check.compare([roll], setting.pipe)) is not None:
+            if (agreement := self._device_check.compare([roll], setting.backend)) is not None:
                 loss, factor = _times(agreement, loss), agreement if factor is None else agreement * factor
             if differentiate:
                 more.insert(0, session.finish(factor))
@@ -343,7 +344,11 @@ class Pipeline:
 
 def _times(factor: Tensor, loss: Any) -> Any:
     """The loss may come with its aux."""
-    return (_times(factor, loss[0]), loss[1]) if isinstance(loss, tuple) else loss * factor.to(loss.dtype)
+
+    def scaled(x: Any) -> Any:
+        return x * factor.to(x.dtype) if isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() else x
+
+    return optree.tree_map(scaled, loss)
 
 
 def _always(value: Any) -> Callable[[object], Any]:

@@ -125,7 +125,11 @@ def test_buffers_and_aux_may_come_from_the_host():
         def loss_fn(params, buffers, x):
             y, buffers = apply.with_buffers(params, buffers, x)
             counts = torch.tensor(y.numel()), torch.full((2,), len(y))
-            aux = [ps.Mean(y.sum(), counts[0]), ps.Mean(y.sum(0), counts[1]), ps.Mean(torch.tensor(1.0), 2)]
+            aux = [
+                ps.Mean(y.sum(), counts[0]),
+                ps.Mean(y.sum(0), counts[1]) + 0.0,
+                ps.Mean(torch.tensor(1.0), 2),
+            ]
             return (ps.Mean(y.sum(), counts[0]) + y.new_ones(()), aux), buffers
 
         grad_fn = ps.value_and_grad(loss_fn, backend, microbatches=2, has_aux=True)

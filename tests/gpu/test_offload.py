@@ -43,6 +43,12 @@ def test_a_call_holds_a_few_blocks_and_waits_once(microbatches):
     assert_close(ps.unshard(grads, None), torch.func.grad(loss_fn)(TREE, X), rtol=1e-3, atol=1e-5)
 
 
+def test_a_weight_that_is_never_read_is_not_freed_under_its_upload():
+    tree = {"h": [block | {"unread": block["w"] + 1} for block in TREE["h"]]}
+    params = ps.shard(tree, None, offload=True, bucket_bytes=BLOCK_BYTES)
+    assert_close(ps.evaluate(loss_fn)(params, X).cpu(), loss_fn(TREE, X), rtol=1e-3, atol=1e-5)
+
+
 def test_evaluation_leaves_the_parameters_free_to_be_written():
     params = ps.shard(TREE, None, offload=True)
     loss = ps.evaluate(loss_fn)(params, X)

@@ -164,6 +164,15 @@ def test_a_pipeline_may_be_given_one_pinned_batch_and_be_timed():
     assert_close(launch(run), [plain_gradients(model, X)] * 2)
 
 
+def test_unshard_has_a_gradient():
+    def run(backend):
+        params = ps.shard(X, backend)
+        (leaf,) = (leaf.requires_grad_() for leaf in params.leaves)
+        return torch.autograd.grad(ps.unshard(params, backend).square().sum(), leaf)[0]
+
+    assert_close(torch.cat(launch(run)), 4 * X.flatten())
+
+
 def test_a_ranks_result_may_come_from_a_side_stream():
     def run(backend):
         with torch.cuda.stream(torch.cuda.Stream()):

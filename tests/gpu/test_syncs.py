@@ -153,3 +153,22 @@ def test_batches_that_differ_in_the_last_call_fail_the_launch(how):
 
     with pytest.raises(ps.CollectiveError, match="different batches"):
         launch(run, how=how)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_every_replica_hears_of_one_whose_batches_differ(device):
+    stages, weights = layers(2)
+
+    def run(backend):
+        mesh = backend.mesh(pipe=2, data=2)
+        pipe = ps.pipeline(
+            stages, lambda y, batch: (masked_error(y, batch),) * 2, SCHEDULE, mesh, has_aux=True
+        )
+        params = ps.shard(weights, mesh, placement=pipe.param_placement)
+        same, own = (optree.tree_map(lambda x: x.to(device), rows(4, seed)) for seed in (0, mesh.rank // 3))
+        pipe.evaluate(params, same)
+        with pytest.raises(ValueError, match="rank 1 and rank 3 are in one pipeline"):
+            assert torch.stack(pipe.evaluate(params, own)).isnan().all()
+            ps.unshard(params, mesh)
+
+    launch(run, how="simulated", ranks=4)
