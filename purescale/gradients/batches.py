@@ -151,9 +151,11 @@ class CutBatch:
 
     def __getitem__(self, index: int) -> PyTree:
         holder, start, stop = self._parts[index] if index < len(self._parts) else (self._blanks()[0], 0, 0)
+        # A loss may edit its microbatch in place, and may then have to run on it again, with the true counts.
+        device, copy = self._backend.device, self.count > 1 and not self._is_scheduled
         if stop - start >= holder.rows:
-            return holder.whole(self._backend.device)
-        return holder.take(start, stop, self._backend.device, self.complaints.add if stop else None)
+            return holder.whole(device, copy=copy)
+        return holder.take(start, stop, device, self.complaints.add if stop else None, copy=copy)
 
     def _cut(self) -> list[_Part]:
         if self._is_given:

@@ -115,16 +115,22 @@ class Holder:
         copies = [x.copy() if isinstance(x, np.ndarray) else map_tensors(x, clone) for x in self._arrays]
         return _filled(self._survey, copies)
 
-    def whole(self, device: torch.device) -> PyTree:
-        return _filled(self._survey, _moved(self._arrays, device))
+    def whole(self, device: torch.device, *, copy: bool = False) -> PyTree:
+        return _filled(self._survey, _moved(self._arrays, device, copy))
 
     def take(
-        self, start: int, stop: int, device: torch.device, complain: Callable[[str], None] | None = None
+        self,
+        start: int,
+        stop: int,
+        device: torch.device,
+        complain: Callable[[str], None] | None = None,
+        *,
+        copy: bool = False,
     ) -> PyTree:
         """These rows. With `complain`, a list that may not be rows calls it when it is read."""
         offsets: dict[int, Tensor] = {}
         arrays = [x if count_rows(x) is None else take_rows(x, start, stop, offsets) for x in self._arrays]
-        values = dict(zip(map(id, self._survey.holes), _moved(arrays, device), strict=True))
+        values = dict(zip(map(id, self._survey.holes), _moved(arrays, device, copy), strict=True))
         for items in self.lists_like_rows:
             part: Any = items[start:stop] if isinstance(items, list | tuple) else list(items)[start:stop]
             # A fast tokenizer's notes on each row are known to be that.
@@ -208,10 +214,11 @@ def _looks_like_rows(items: Sequence[Any]) -> bool:
     return is_picture or len(items) > (_MOST_FLOAT_FIELDS if first.is_floating_point() else _MOST_FIELDS)
 
 
-def _moved(arrays: list[Any], device: torch.device) -> list[Any]:
-    move = _once(lambda x: to_device(x.detach(), device))
+def _moved(arrays: list[Any], device: torch.device, copy: bool) -> list[Any]:
+    move = _once(lambda x: to_device(x.detach(), device, copy=copy))
     return [
-        x.detach() if isinstance(x, Tensor) and x.device == device else map_tensors(x, move) for x in arrays
+        x.detach() if isinstance(x, Tensor) and x.device == device and not copy else map_tensors(x, move)
+        for x in arrays
     ]
 
 

@@ -262,6 +262,26 @@ def test_an_array_of_the_standard_library_is_a_list():
     assert "'weights'" in on_ranks(loss_fn, [batch], microbatches=2)[0]
 
 
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_loss_that_runs_twice_edits_its_rows_once(is_given):
+    def terms(w, x):
+        x /= 2
+        return (x @ w).square().sum(), (x @ w).sum()
+
+    def loss_fn(params, x):
+        first, second = terms(params["w"], x)
+        return ps.Mean(first, len(x)) + ps.Sum(second)
+
+    def plain(params, x):
+        first, second = terms(params["w"], x)
+        return first / len(x) + second
+
+    grad_fn = ps.value_and_grad(loss_fn, microbatches=2)
+    for _ in range(2):  # The first call finds out that the counts are needed, and the second knows.
+        batch = ps.Microbatches(X.clone().split(3)) if is_given else X.clone()
+        assert_close(grad_fn({"w": W}, batch), in_torch(plain, X.clone()))
+
+
 def test_a_dict_that_is_its_own_attributes_stays_so():
     class Fields(dict):
         def __init__(self, **fields):
