@@ -21,7 +21,7 @@ def train(backend: ps.Backend, model: torch.nn.Module, x: torch.Tensor) -> dict[
     state = opt.init(params)
 
     def loss_fn(params: ps.Params, x: torch.Tensor) -> ps.Mean:
-        return 2 * ps.Mean(apply(params, x).sum(), len(x)) + params["w"].norm()
+        return 2 * ps.Mean(apply(params, x).sum(), len(x)) + params["w"].square().sum()
 
     grad_fn = ps.value_and_grad(loss_fn, backend, microbatches=2)
     for _ in range(10):

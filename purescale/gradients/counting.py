@@ -159,14 +159,16 @@ class Reader:
         return length == 1 or (length != rows and any(n - length in (0, 1) for x in shapes for n in x[dims]))
 
     def _count_of_mean(self, node: Node) -> int | None:
-        below, shape = _below(node), _input_shape(node)
-        if below.name() in ("MeanBackward1", "SumBackward1") and 0 in (saved(below, "dim") or ()):
+        """An earlier reduction may have taken the rows away already."""
+        shape, below = _input_shape(node), _below(node)
+        count: int | None = shape.numel()
+        while below.name() in ("MeanBackward1", "SumBackward1"):
             whole = _input_shape(below)
-            if whole[0] == self._rows() and (shape or [0])[0] != whole[0]:  # The rows are gone already.
-                return whole.numel() if name_of(below) == "Mean" else None
-            if whole[0] == self._rows() and name_of(below) == "Mean":
-                return whole.numel()
-        return shape.numel()
+            if _reduces_first_dim(below) and whole[0] == self._rows():
+                is_time_first = shape[:1] == whole[:1]
+                count = whole.numel() if name_of(below) == "Mean" else count if is_time_first else None
+            below = _below(below)
+        return count
 
     def _count_of_loss(self, node: Node) -> Scalar | None:
         """That of a loss function with `reduction="mean"` and a kernel of its own."""
@@ -199,7 +201,7 @@ class Reader:
             return _Found(node, factors, divisor)
         if names.startswith("Sum MaskedFill Neg Sum ") and factors:  # Label smoothing.
             return _Found(node, factors, divisor)
-        if names.startswith(("Sum Sub Mul ", "Sum Mul Sub ")) and all(map(_has_constant_first, chain[2:4])):
+        if names.startswith("Sum ") and _is_kl_div(chain[2]):
             rows = (_input_shape(chain[1]) or [1])[0]  # kl_div's "batchmean".
             return _Found(node, factors, rows) if divisor.is_cpu and divisor.item() == rows else None
         if names.startswith("Nansum "):
@@ -241,7 +243,7 @@ def _is_whole(found: _Found) -> bool:
         return all(x.count is not None or x.origin is not Origin.ROWS for x in note.terms) and (
             bool(note.terms) or note.origin is not Origin.ROWS
         )
-    return (found.count is not None and 0 in (saved(found.node, "dim") or [0])) or not _reads_rows(found)
+    return (found.count is not None and _reduces_first_dim(found.node)) or not _reads_rows(found)
 
 
 def _is_loss(found: _Found) -> bool:
@@ -249,6 +251,12 @@ def _is_loss(found: _Found) -> bool:
     if note := note_on(found.node):
         return note.origin is Origin.STATISTIC or any(term.count is not None for term in note.terms)
     return found.count is not None and look_behind(found.node).origin is not Origin.WEIGHTS
+
+
+def _reduces_first_dim(node: Node) -> bool:
+    """torch shows negative dims as unsigned integers."""
+    dims = saved(node, "dim")
+    return not dims or 0 in dims or 2**64 - len(_input_shape(node)) in dims
 
 
 def _reads_rows(found: _Found) -> bool:
@@ -263,9 +271,12 @@ def _input_shape(node: Node) -> torch.Size:
     return next(output_shape(child, number) for child, number in node.next_functions if child is not None)
 
 
-def _has_constant_first(node: Node) -> bool:
-    """kl_div's target comes first in each of its operations, and takes a gradient only if it is a model's."""
-    return node.next_functions[0][0] is None
+def _is_kl_div(node: Node) -> bool:
+    """It is xlogy(t, t) - t * x or, with `log_target`, exp(t) * (t - x). A constant t makes no nodes."""
+    form = name_of(node), *(child and name_of(child) for child, _ in node.next_functions)
+    if form in (("Sub", None, "Mul"), ("Mul", None, "Sub")):
+        return _below(node).next_functions[0][0] is None
+    return form in (("Sub", "Xlogy", "Mul"), ("Mul", "Exp", "Sub"))
 
 
 def _memory_of(x: Tensor) -> int | None:

@@ -1,6 +1,5 @@
 """One microbatch's pass through a loss or a stage, and what cutting the batch would change in it."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -21,7 +20,16 @@ from purescale.gradients.linearity import Bend, LinearityWatch, is_foreign
 from purescale.gradients.origins import Note, Origin, annotate, look_behind, name_of, note_on
 from purescale.gradients.private import hooks_made, nodes_made, saved
 from purescale.gradients.tracing import Tracer
-from purescale.gradients.weighing import ADVICE, Weight, described, means_of, weigh
+from purescale.gradients.weighing import (
+    ADVICE,
+    Weight,
+    described,
+    differ_in_scale,
+    has_penalty_by_rows,
+    may_follow_rows,
+    means_of,
+    weigh,
+)
 from purescale.modules.keys import forked
 from purescale.trees.generators import ambient_streams
 from purescale.trees.layout import ROW_AXES, Layout
@@ -252,14 +260,16 @@ class Inspection:
         if self.has_communicated or not means or (is_bare and not means[0].factors):
             return None
         rows, trials = self._batch.rows(self._index), self._habits.trials
-        key = rows, *((term.name, len(term.factors)) for term in means)
+        key = rows, len(terms), *((term.name, len(term.factors)) for term in means)
         if key not in trials:
             trials[key] = None
-            if rows and (len(means) % rows == 0 or any(_may_follow(rows, term) for term in means)):
+            if rows and ((in_penalty := has_penalty_by_rows(terms, rows)) or may_follow_rows(means, rows)):
                 with suppress(Exception):  # A loss need not take other rows than it was given.
+                    # A trace does not look as deep into a penalty as the graph does.
+                    before = self._terms_again(loss_fn, inputs, times=1) if in_penalty else means
                     after = self._terms_again(loss_fn, inputs, times=2)
-                    is_known = means_of(after) or any(term.name in ("mul", "div") for term in after)
-                    if is_known and not math.isclose(_scale(means), _scale(means_of(after)), rel_tol=1e-3):
+                    is_read = means_of(after) or any(term.name in ("mul", "div") for term in after)
+                    if is_read and differ_in_scale(before, after if in_penalty else means_of(after)):
                         trials[key] = (
                             f"the loss, {described(terms)}, grows or shrinks with the rows. {ADVICE}"
                         )
@@ -309,21 +319,6 @@ def _scales_by_frequency(node: Node) -> bool:
 def _statistic_behind(x: Tensor) -> str | None:
     notes = map(note_on, nodes_behind([x.grad_fn] if x.grad_fn else []))
     return next((note.statistic for note in notes if note and note.statistic), None)
-
-
-def _may_follow(rows: int, mean: Term) -> bool:
-    """Whether a factor, or its reciprocal, could be the number of rows or of elements."""
-    sizes = [abs(float(x)) for x in mean.factors if x != -1]
-    sizes = [max(size, 1 / size) for size in sizes if 0 < size < math.inf]
-    return any(
-        math.isclose(size, x, rel_tol=1e-6)
-        for size in sizes
-        for x in (round(size / rows) * rows, float(mean.count or 0))
-    )
-
-
-def _scale(means: list[Term]) -> float:
-    return sum(abs(math.prod(map(float, term.factors))) for term in means)
 
 
 def _without_nan(count: Any, grads: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:

@@ -110,7 +110,8 @@ def _own_origin(node: Node, trusts_products: bool) -> Origin:
         return Origin.ROWS
     has_outsider = any(child is None for child, _ in edges)
     if name in _PICKS or (has_outsider and name in _PRODUCTS):
-        return Origin.CONSTANTS if trusts_products else Origin.ROWS
+        is_times_vector = name == "Mv" and edges[0][0] is not None
+        return Origin.CONSTANTS if trusts_products or is_times_vector else Origin.ROWS
     if not has_outsider and name not in _MASKS and name not in ("Expand", "Repeat"):
         return Origin.WEIGHTS
     size = output_shape(node).numel()

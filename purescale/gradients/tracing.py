@@ -88,7 +88,7 @@ class Tracer(TorchFunctionMode):
         if shadow is not None and not any(x.requires_grad for x in inputs) and "out" not in kwargs:
             result = shadow.detach().clone() if shadow.numel() == 1 else shadow.detach()
         else:
-            if shadow is None and any(known and known.shadow is not None for known in found):
+            if shadow is None and any(x and (x.shadow is not None or name in _ARITHMETIC) for x in found):
                 shadow = self._combine(func, name, args, kwargs, inputs)
             result = func(*args, **kwargs)
         outputs = inputs[:1] if name == "setitem" else _tensors([result])
@@ -145,7 +145,7 @@ class Tracer(TorchFunctionMode):
 
         with _recording():
             shadow = func(*map(operand, args), **{key: operand(x) for key, x in kwargs.items()})
-        return shadow if isinstance(shadow, Tensor) else None
+        return shadow if isinstance(shadow, Tensor) and shadow.requires_grad else None
 
     def _operand(self, x: Tensor) -> Tensor:
         """As a graph would hold it. Counts, and constants from before the call, are outside any graph."""

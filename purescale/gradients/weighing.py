@@ -72,6 +72,37 @@ def weigh(loss: Tensor, terms: Sequence[Term], has_rows: bool, rows: Backend) ->
     return Weight(counts[0], _hash(facts, device), sum(map(_rounding, coarse)), is_miscounted)
 
 
+def may_follow_rows(means: Sequence[Term], rows: int) -> bool:
+    """Whether there could be a mean for each row, or a factor could count rows or elements."""
+    return len(means) >= rows or any(
+        math.isclose(size, n, rel_tol=1e-6)
+        for mean in means
+        for size in _sizes(mean)
+        for n in (round(size / rows) * rows, float(mean.count or 0))
+    )
+
+
+def has_penalty_by_rows(terms: Sequence[Term], rows: int) -> bool:
+    """Whether a penalty could have been divided by the rows, or by the count."""
+    means = means_of(terms)
+    sizes = {size for term in terms if term not in means for size in _sizes(term)}
+    return any(
+        math.isclose(size, n, rel_tol=1e-6) for size in sizes for n in (rows, float(means[0].count or 0))
+    )
+
+
+def differ_in_scale(before: Sequence[Term], after: Sequence[Term]) -> bool:
+    old, new = ([abs(math.prod(map(float, x.factors))) for x in terms] for terms in (before, after))
+    pairs = zip(old, new, strict=True) if len(old) == len(new) else [(sum(old), sum(new))]
+    return not all(math.isclose(*pair, rel_tol=1e-5) for pair in pairs)
+
+
+def _sizes(term: Term) -> list[float]:
+    """Each factor or its reciprocal, whichever is larger. It reads them, so it is not for a steady step."""
+    sizes = [abs(float(x)) for x in term.factors if isinstance(x, Tensor) or x != -1]
+    return [max(size, 1 / size) for size in sizes if 0 < size < math.inf]
+
+
 def described(terms: Sequence[Term]) -> str:
     """Such as "nll_loss + 0.1 * mean"."""
     words = []

@@ -149,6 +149,10 @@ OVER_ROWS = {
     "rows first": lambda p, out, b: out.sin().mean(0).mean(),
     "a loop over rows": lambda p, out, b: torch.stack([row.norm() for row in out]).mean(),
     "a mean for each row": lambda p, out, b: torch.stack([*map(F.mse_loss, out, b["soft"])]).mean(),
+    "dim by dim": lambda p, out, b: out.sin().mean(-3).mean(0).mean(0),
+    "batchmean, of two outputs": lambda p, out, b: F.kl_div(
+        out, out.sin().softmax(-1), reduction="batchmean"
+    ),
     "l1": lambda p, out, b: F.l1_loss(out, b["soft"]),
     "huber": lambda p, out, b: F.huber_loss(out, b["soft"]),
     "binary": lambda p, out, b: F.binary_cross_entropy_with_logits(out, b["soft"]),
@@ -165,6 +169,7 @@ PENALTIES = {
     "from the start, mse": lambda p, out, b: F.mse_loss(p["outer"], START),
     "orthogonality": lambda p, out, b: (p["outer"].T @ p["outer"] - torch.eye(CLASSES)).square().mean(),
     "along a direction": lambda p, out, b: (p["outer"] @ DIRECTION).norm(),
+    "mean along a direction": lambda p, out, b: (p["outer"] @ DIRECTION).square().mean(),
     "the large ones": lambda p, out, b: p["inner"][p["inner"] > 0].sum(),
     "a constant": lambda p, out, b: 3.0,
 }
@@ -178,6 +183,7 @@ OTHERS = {
     "times the rows": lambda p, out, b: out.square().mean() * len(out),
     "times the tokens": lambda p, out, b: ce(out, b) * tokens(b),
     "a sum over rows": lambda p, out, b: sum(row.square().mean() for row in out),
+    "a penalty by the rows": lambda p, out, b: out.mean() + p["inner"].norm() / len(out),
     "root": lambda p, out, b: out.square().mean().sqrt(),
     "max": lambda p, out, b: out.max(),
     "product": lambda p, out, b: out.square().mean() * out.abs().mean(),

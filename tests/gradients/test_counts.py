@@ -241,7 +241,8 @@ def cases(draw):
     terms = [(draw(factors), name) for name in draw(st.permutations(names + extra))]
     # Only a second call shows that these follow the rows, and a stage is not called again.
     cut = cut._replace(
-        is_early=cut.is_early and not {"times the rows", "times the tokens", "a sum over rows"} & {*extra}
+        is_early=cut.is_early
+        and not {"times the rows", "a penalty by the rows", "times the tokens", "a sum over rows"} & {*extra}
     )
     return cut, terms, not extra, draw(st.integers(0, 99)), draw(st.booleans())
 
