@@ -14,9 +14,16 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "synchronise", "_wait"}
 # Files whose waits are all between hosts, which the CPU tests hold.
-HOSTS_ONLY = (
-    ["shared_memory/", "checkpoint/", "gloo.py", "network.py", "processes.py", "sequencer.py", "batches.py", "same_batch.py"]
-)
+HOSTS_ONLY = [
+    "shared_memory/",
+    "checkpoint/",
+    "gloo.py",
+    "network.py",
+    "processes.py",
+    "sequencer.py",
+    "batches.py",
+    "same_batch.py",
+]
 BETWEEN_HOSTS = ["(vote", 'label="barrier"', 'label="object', 'label="group counts"', 'label="key"']
 KEEP_ALIVES = [
     ("gradients/offload.py", "in_use = [buffer]", "in_use = []"),

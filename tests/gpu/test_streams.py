@@ -1,5 +1,7 @@
 """Programs that use streams and pinned memory rightly. The emulated GPU fails a test that leaves a race."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,8 @@ from torch.testing import assert_close
 
 import purescale as ps
 from tests.gpu.helpers import each_way, launch
+from tests.pipelining import test_asynchronous as asynchronous
+from tests.pipelining.helpers import joined
 
 pytestmark = pytest.mark.gpu
 X = torch.randn(8, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -179,3 +183,18 @@ def test_a_ranks_result_may_come_from_a_side_stream():
             return torch.ones(2, device=backend.device)
 
     assert launch(run, ranks=1)[0].tolist() == [1, 1]
+
+
+def test_a_pipeline_leaves_no_transfer_in_flight_even_if_its_batches_run_out():
+    def run(backend):
+        pipe, params, state = asynchronous.started(backend, asynchronous.ampnet(2, 2, 4))
+        batches, held = list(map(joined, asynchronous.data(4, 2))), []
+        for _ in range(3):
+            with pytest.raises(ValueError, match="only 3 batches"):
+                pipe.train_async(asynchronous.ADAM, params, state, iter(batches[:3]))
+            pipe.train_async(asynchronous.ADAM, params, state, batches)
+            gc.collect()
+            held.append(torch.cuda.memory_allocated())
+        return held[1] == held[2]
+
+    assert launch(run) == [True, True]
