@@ -2,11 +2,11 @@
 
 from array import ArrayType
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, KeysView, Sequence, ValuesView
 from functools import cached_property, partial
 from pathlib import PurePath
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import optree
@@ -134,7 +134,7 @@ class Holder:
         for items in self.lists_like_rows:
             part: Any = items[start:stop] if isinstance(items, list | tuple) else list(items)[start:stop]
             # A fast tokenizer's notes on each row are known to be that.
-            if complain is not None and type(items[0]).__module__ != "tokenizers":
+            if complain is not None and type(next(iter(items))).__module__ != "tokenizers":
                 part = Watched(part, partial(complain, self._misread(items)))
             values[id(items)] = part
         return _filled(self._cutting, [values[id(hole)] for hole in self._cutting.holes])
@@ -166,8 +166,11 @@ class Holder:
             return False
         if isinstance(value, Microbatches):
             raise ValueError(f"ps.Microbatches must be the whole batch, not a part of it. {CUT_IT_YOURSELF}")
-        if isinstance(value, list | deque | range | ArrayType) or type(value) is tuple:
-            self._lists.append(value)
+        if (
+            isinstance(value, list | deque | range | ArrayType | ValuesView | KeysView)
+            or type(value) is tuple
+        ):
+            self._lists.append(cast(Sequence[Any], value))
         self._opened.append(value)
         return True
 

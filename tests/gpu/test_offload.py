@@ -44,7 +44,7 @@ def test_a_call_holds_a_few_blocks_and_waits_once(microbatches):
 
 
 def test_a_weight_that_is_never_read_is_not_freed_under_its_upload():
-    tree = {"h": [block | {"unread": block["w"] + 1} for block in TREE["h"]]}
+    tree = {"h": [block | {"x": block["w"] + 1} for block in TREE["h"]]}  # It is uploaded last.
     params = ps.shard(tree, None, offload=True, bucket_bytes=BLOCK_BYTES)
     assert_close(ps.evaluate(loss_fn)(params, X).cpu(), loss_fn(TREE, X), rtol=1e-3, atol=1e-5)
 

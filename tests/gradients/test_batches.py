@@ -254,11 +254,12 @@ def test_a_rank_that_has_run_out_may_keep_its_settings():
     assert_close(on_ranks(loss_fn, shares), [in_torch(loss_fn, shares[1])] * 2)
 
 
-def test_an_array_of_the_standard_library_is_a_list():
+@pytest.mark.parametrize("weights", [array("d", range(len(X))), dict.fromkeys(range(len(X)), 1).values()])
+def test_other_rows_of_the_standard_library_are_lists(weights):
     def loss_fn(params, batch):
-        return objective(params["w"], batch["x"]) * batch["weights"][0]
+        return objective(params["w"], batch["x"]) * sum(batch["weights"])
 
-    batch = {"x": X, "weights": array("d", range(len(X)))}
+    batch = {"x": X, "weights": weights}
     assert "'weights'" in on_ranks(loss_fn, [batch], microbatches=2)[0]
 
 
