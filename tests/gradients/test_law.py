@@ -104,7 +104,7 @@ def test_each_microbatch_counts_once_and_a_plain_mean_is_weighted_by_rows(level)
 @each_level
 def test_ranks_may_use_different_heads(level):
     def loss_fn(params, x):
-        return sum((params["a" if row > 0 else "b"]["w"] * row).square().sum() for row in x) / len(x)
+        return torch.stack([(params["a" if row > 0 else "b"]["w"] * row).square().sum() for row in x]).mean()
 
     params = {"a": {"w": t(1, 2, 3)}, "b": {"w": t(4, 5, 6)}}
     check(loss_fn, params, [[t(1), t(-2)], [t(-1), t(2)], [t(1), t(1)]], {"data": 2}, units="a|b", **level)
