@@ -6,6 +6,7 @@ gradients is unreached only where both are. A leaf that was reached throughout i
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import optree
@@ -24,24 +25,24 @@ _NOTHING: frozenset[Span] = frozenset()
 _VIEWS = {"detach", "view", "view_as"}
 _OF_FIRST = _VIEWS | {
     *("abs", "bfloat16", "clamp", "clamp_max", "clamp_min", "clip", "clone", "contiguous", "cpu", "cuda"),
-    *(
-        "data",
-        "div",
-        "divide",
-        "itruediv",
-        "double",
-        "flatten",
-        "float",
-        "half",
-        "masked_fill",
-        "mean",
-        "nan_to_num",
-    ),
+    *("div", "divide", "double", "flatten", "float", "half", "itruediv", "masked_fill", "mean", "nan_to_num"),
     *("neg", "pin_memory", "pow", "requires_grad", "reshape", "reshape_as", "round", "sign", "sqrt"),
     *("square", "sum", "tanh", "to", "true_divide", "truediv", "type", "type_as", "zero", "zeros_like"),
 }
 _PRODUCTS = {"imul", "mul", "multiply", "rmul"}
 _SUMS = {"add", "iadd", "isub", "lerp", "radd", "rsub", "sub", "subtract"}
+_OPERANDS = {"end", "input", "other", "self", "src", "tensors"}
+_DATA: Any = Tensor.data
+
+
+def _set_data(leaf: Tensor, values: Tensor) -> Tensor:
+    leaf.data = values
+    leaf._mark = _Mark(_NOTHING, 0)  # type: ignore[attr-defined]  # Its views keep the old one.
+    return leaf
+
+
+# What is done through `.data` is not counted as a write, so it must be followed like anything else.
+_FOR_DATA = {_DATA.__get__: Tensor.detach, _DATA.__set__: _set_data}
 
 
 @dataclass
@@ -59,11 +60,12 @@ class Unreached(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        func = _FOR_DATA.get(func, func)
         name = operation_name(func)
-        operands = [*args, *(x for key, x in kwargs.items() if key in ("input", "other", "end", "src"))]
+        operands = [*args, *(x for key, x in kwargs.items() if key in _OPERANDS)]
         with as_plain_tensors():
             if is_list := name.startswith("foreach_"):
-                columns = [x if isinstance(x, list | tuple) else [x] * len(args[0]) for x in operands]
+                columns = [x if isinstance(x, list | tuple) else repeat(x) for x in operands]
             rows = list(zip(*columns, strict=False)) if is_list else [operands]
             name = name.removeprefix("foreach_")
             found = [_unreached_by(name, row) for row in rows]
@@ -106,9 +108,17 @@ torch.serialization.add_safe_globals([marked])
 
 
 def spans_of(leaf: object) -> frozenset[Span]:
-    return (
-        leaf._mark.spans if type(leaf) is Unreached and leaf._mark.writes == write_count(leaf) else _NOTHING
-    )
+    if type(leaf) is not Unreached or leaf._mark.writes != write_count(leaf):
+        return _NOTHING
+    with as_plain_tensors():
+        # NumPy, collectives and inference mode write uncounted. On the host, a look costs no wait.
+        if leaf.is_cpu and not is_transformed() and any(x.any() for x in _parts(leaf, leaf._mark.spans)):
+            return _NOTHING
+    return leaf._mark.spans
+
+
+def _parts(leaf: Tensor, spans: frozenset[Span]) -> list[Tensor]:
+    return [leaf.data if span is None else leaf.data[..., span[1] : span[2]] for span in spans]
 
 
 def unmarked(leaf: Any) -> Any:
@@ -161,7 +171,7 @@ def _unreached_by(name: str, operands: Any) -> _Sources:
         operands = [x for x in operands[:2] if x.dim()] or operands[:2]
     elif name in _PRODUCTS or name in _SUMS:
         operands = operands[:2]
-    elif name == "copy":
+    elif name in ("copy", "set_data"):
         operands = operands[1:2]
     elif name == "where":
         operands = [x for x in operands if getattr(x, "dtype", None) is not torch.bool]
@@ -185,5 +195,5 @@ def _pass_on(name: str, sources: _Sources, out: Tensor) -> None:
     if spans and name in _VIEWS:
         out._mark = sources[0][0]._mark  # type: ignore[attr-defined]
     elif not is_transformed():
-        for span in spans:  # As None would, they stay clear of the NaN of a division by their own norm.
-            (out.data if span is None else out.data[..., span[1] : span[2]]).zero_()
+        for part in _parts(out, spans):
+            part.zero_()  # As None would, they stay clear of the NaN of a division by their own norm.

@@ -16,6 +16,7 @@ from torch import nn
 
 import purescale as ps
 from purescale.optim import adamw, chain, partition, private, rates, sgd
+from purescale.trees.unreached import marked, spans_of
 from tests.jobs.rules import ADAMW, CLIPS, RULES, optimizer_of, rate, torch_optimizers, twins
 from tests.optim.reference import close, heavy_ball, simulate
 
@@ -214,10 +215,57 @@ def written_through_a_view(g, p):
     return g
 
 
+def written_through_data(g, p):
+    g.data.add_(p)
+    return g
+
+
+def given_as_data(g, p):
+    g.data = p.clone()
+    return g
+
+
+def written_through_numpy(g, p):
+    g.numpy()[...] = p.numpy()
+    return g * 1
+
+
+@torch.inference_mode()
+def written_in_inference_mode(g, p):
+    return g.clone().addcmul_(p, torch.ones_like(p))
+
+
+@pytest.mark.parametrize("change", [written_through_data, given_as_data])
+def test_writes_through_data_are_noticed_where_no_values_can_be_read(change):
+    g = marked(torch.zeros(3, device="meta"), [None])
+    g.data /= 2
+    g.data = g.data.clamp(-1, 1)
+    assert spans_of(g) and not spans_of(change(g, torch.ones(3, device="meta")))
+
+
+def test_an_unreached_gradient_can_be_any_argument():
+    g = ps.value_and_grad(loss_fn)(weights(), BATCHES[0])[1]["z.w"]
+    assert torch._foreach_pow(2.0, [g])[0].equal(torch.ones(3, 3))
+    assert torch.stack(tensors=[g, g]).equal(torch.zeros(2, 3, 3))
+
+
+def test_a_gradient_summed_by_hand_has_the_other_ranks_values():
+    def run(backend):
+        params, name = weights(), ("a.w", "z.w")[backend.rank]
+        _, grads = ps.value_and_grad(lambda params, x: (params[name] * x).sum())(params, torch.ones(3))
+        moved, _ = ps.step(sgd(1.0), params, sgd(1.0).init(params), tree_map(backend.all_reduce, grads))
+        close(moved, {name: w - float(name.endswith(".w")) for name, w in params.items()})
+
+    simulate(run, 2)
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(
     "change",
-    [torch.add, torch.Tensor.add_, torch.Tensor.copy_, written_through_a_view, lambda g, p: g.exp() * p],
+    [
+        *(torch.add, torch.Tensor.add_, torch.Tensor.copy_, lambda g, p: g.exp() * p, written_through_a_view),
+        *(written_through_data, given_as_data, written_through_numpy, written_in_inference_mode),
+    ],
 )
 def test_values_put_into_an_unreached_gradient_are_not_dropped(change, sharded):
     params = ps.shard(weights(), None) if sharded else weights()
