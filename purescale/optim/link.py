@@ -150,7 +150,7 @@ class Custom(Link):
             # The marks are for any of our optimizers that it calls, and the copy in case it writes in place.
             grads = marks_on(grads, unused)
             shown = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, state)
-        with watched(self._its("update"), params, (grads, shown), backend, staged=self.staged):
+        with watched(self._its("update"), params, {0: grads, 1: shown}, backend, staged=self.staged):
             result = self.update_fn(grads, shown, params, backend=None if self.staged else backend)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{self.name}'s update must return (updates, state), not {type(result).__name__}")

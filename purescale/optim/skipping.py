@@ -1,6 +1,7 @@
 """Leaving out of an update the parameters that the loss did not reach, as torch.optim does for None."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from types import EllipsisType
 from typing import Any, TypeVar
@@ -59,6 +60,8 @@ def kept_for(unused: frozenset[str], new: PyTree, old: PyTree, params: PyTree) -
     if not unused:
         return new
     treespec, found = optree.tree_structure(params), optree.tree_structure(new)
+    if isinstance(new, Sharded):
+        _require_divisible(unused, new)
     if isinstance(new, Params | Sharded):
         return _old_for(unused, new, old) if found == optree.tree_structure(old) else new
     if isinstance(new, Lags) or (found.is_leaf() and not treespec.is_leaf()):
@@ -89,11 +92,31 @@ def _are_leaves(values: Sequence[Any], params: PyTree) -> bool:
     return [getattr(x, "shape", None) for x in values] == [leaf.shape for leaf in leaves_of(params)]
 
 
+def _require_divisible(unused: frozenset[str], slot: Sharded) -> None:
+    for bucket, own in zip(slot.layout.held, slot.leaves, strict=True):
+        if not all(getattr(x, "ndim", 0) for x in leaves_of(own)):
+            skipped = [entry.path for entry in bucket.entries if entry.path in unused]
+            if 0 < len(skipped) < len(bucket.entries):
+                raise ValueError(
+                    f"your optimizer keeps a number for each leaf, but {skipped[0]!r}, which the loss did "
+                    "not reach, shares its leaf with others that it did. Write ps.optim.per_tensor(opt)"
+                )
+
+
 def _old_for(unused: frozenset[str], new: PyTree, old: PyTree) -> PyTree:
-    def pick(now: Any, was: Any, own: Sequence[tuple[Any, bool]]) -> Any:
+    def pick(now: PyTree, was: PyTree, own: Sequence[tuple[Any, bool]]) -> PyTree:
         if len(own) == 1:
             return was if own[0][1] else now
-        return joined([(was if is_unused else now)[where] for where, is_unused in own])
+        return optree.tree_map(partial(_spliced, own), now, was)
 
-    rows = zip(leaves_of(new), leaves_of(old), runs(new, unused.__contains__), strict=True)
-    return optree.tree_structure(new).unflatten(pick(*row) for row in rows)
+    # These may hold a tree, such as a pair of moments, in the place of each leaf.
+    is_node = isinstance(new, Params | Sharded)
+    children, level = optree.tree_flatten(new, is_leaf=(lambda node: node is not new) if is_node else None)
+    rows = zip(children, level.flatten_up_to(old), runs(new, unused.__contains__), strict=True)
+    return level.unflatten(pick(*row) for row in rows)
+
+
+def _spliced(own: Sequence[tuple[slice, bool]], now: Tensor, was: Tensor) -> Tensor:
+    dim = -1 if now.shape[-1] == own[-1][0].stop else 0  # A slot may stack several values for each element.
+    parts = [(was if is_unused else now).narrow(dim, at.start, at.stop - at.start) for at, is_unused in own]
+    return torch.cat(parts, dim)

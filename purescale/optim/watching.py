@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from purescale.comm import Backend
 from purescale.modules.keys import fold_key, seeded
+from purescale.optim.shapes import SliceShape, SliceSize, package_of
 from purescale.sharding.axes import along, require_fit
 from purescale.trees.generators import ambient_streams
 from purescale.trees.layout import ROW_AXES, Layout
@@ -25,20 +26,19 @@ from purescale.trees.unreached import operation_name
 
 # Most operations that are not elementwise give themselves away by changing the shape. These do not.
 _MIXING = (
+    *("argsort", "avg_pool", "conv", "cummax", "cummin", "cumprod", "cumsum", "fft", "flip", "index_add"),
     *(
-        "argsort",
-        "cummax",
-        "cummin",
-        "cumprod",
-        "cumsum",
-        "fft",
-        "flip",
+        "index_copy",
+        "index_fill",
         "layer_norm",
         "linalg",
         "log_softmax",
+        "logcumsumexp",
+        "matmul",
+        "max_pool",
     ),
-    *("logcumsumexp", "matmul", "mm", "msort", "normalize", "renorm", "rms_norm", "roll", "softmax", "sort"),
-    *("permute", "transpose", "tril", "triu"),
+    *("mm", "msort", "normalize", "permute", "renorm", "rms_norm", "roll", "scatter", "softmax", "sort"),
+    *("transpose", "tril", "triu"),
 )
 _READS_VALUES = {"allclose", "array", "bool", "equal", "float", "int", "item", "numpy", "tolist"}
 _READS_SHAPE = {"dim", "len", "ndim", "ndimension", "nelement", "numel", "shape", "size"}
@@ -97,23 +97,42 @@ class _Slice(NamedTuple):
 
 
 class _Slices(_Following):
-    def __init__(self, who: str, trees: PyTree, key_of: Callable[[Any], int] | None) -> None:
+    def __init__(self, who: str, params: PyTree, others: PyTree, key_of: Callable[[Any], int] | None) -> None:
         super().__init__()
         self._who, self._key_of = who, key_of
         self._key: int | None = None
         self._draws: Counter[str] = Counter()
         self._given: set[_Slice] = set()
-        for tree in optree.tree_leaves(trees, is_leaf=lambda node: isinstance(node, Sharded)):
-            if isinstance(tree, Sharded):
-                self._given.update(facts := _slices_of(tree.layout))
-                known = zip(map(ref, tree.leaves), facts, strict=True)
-                self._known.update(zip(map(id, tree.leaves), known, strict=True))
+        if isinstance(params, Sharded):
+            self._follow_all({"params": params, "others": others}, _slices_of(params.layout))
+
+    def _follow_all(self, trees: PyTree, slices: list[_Slice]) -> None:
+        """Follow the leaves of sharded trees, and of lists with an item for each of `slices`."""
+        for node in optree.tree_leaves(trees, is_leaf=lambda x: isinstance(x, Sharded | list | tuple)):
+            if isinstance(node, Sharded):
+                self._given.update(facts := _slices_of(node.layout))
+                for leaf, fact in zip(node.leaves, facts, strict=True):
+                    if isinstance(leaf, Tensor) and leaf.dim():
+                        self.follow(leaf, fact)
+                    else:
+                        self._follow_alike(leaf, fact)
+            elif isinstance(node, list | tuple):
+                for item, fact in zip(node, slices if len(node) == len(slices) else (), strict=False):
+                    self._follow_alike(item, fact)
+                self._follow_all(dict(enumerate(node)), slices)
+
+    def _follow_alike(self, tree: PyTree, fact: _Slice) -> None:
+        for leaf in optree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, Sharded)):
+            if isinstance(leaf, Tensor) and leaf.shape == (fact.size,) != (1,):  # Else it may be a count.
+                self.follow(leaf, fact)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if func in _ARITHMETIC and not kwargs:  # Nearly all calls, so it is kept short.
+            if type(args[-1]) is SliceSize:
+                args[-1].refuse()
             result = func(*args)
             for x in args:
                 if (known := self._known.get(id(x))) and known[0]() is x:
@@ -127,18 +146,23 @@ class _Slices(_Following):
             self._key = self._key_of(kwargs.get("generator")) if self._key is None else self._key
             rest = {option: value for option, value in kwargs.items() if option != "generator"}
             return self._draw(lambda: func(*args, **rest), self._key, sources[0] if sources else None)
+        if name == "setitem" and fact is not None:
+            self._note_write(args[0], args[1], fact)
         result = func(*args, **kwargs)
         if fact is None:
             return result
         if name in _READS_SHAPE:
-            if _package_of(sys._getframe(1)) in ("purescale", "torch"):
+            if package_of(sys._getframe(1)) in ("purescale", "torch"):
                 return result
             if not isinstance(result, torch.Size):
                 self._refuse(name, fact)
-            return _SliceShape(result, lambda: self._refuse("shape", fact))
+            return SliceShape(result, lambda: self._refuse("shape", fact))
         is_mixing = name.startswith(_MIXING) or (name in _READS_VALUES and not isinstance(result, Tensor))
         for index, out in enumerate(result if isinstance(result, list | tuple) else [result]):
-            own = self.fact_of(args[0][index]) if name.startswith("foreach") else fact
+            own = fact
+            if name.startswith("foreach"):
+                row = (column[index] for column in args if isinstance(column, list | tuple))
+                own = next(filter(None, map(self.fact_of, row)), None)
             if own is None or not isinstance(out, Tensor):
                 continue
             if own.size in out.shape:
@@ -150,6 +174,18 @@ class _Slices(_Following):
         if is_mixing and not _is_called_by_us(sys._getframe(1)):  # global_norm, for one, knows about slices.
             self._refuse(name, fact)
         return result
+
+    def _note_write(self, target: Tensor, index: Any, fact: _Slice) -> None:
+        is_elementwise = all(
+            x is ...
+            or (x == slice(None) if isinstance(x, slice) else getattr(x, "dtype", None) is torch.bool)
+            for x in (index if isinstance(index, tuple) else [index])
+        )
+        if self.fact_of(target) is None:
+            if fact.size in target.shape:
+                self.follow(target, fact)
+        elif target.dim() == 1 and not (is_elementwise or _is_called_by_us(sys._getframe(2))):
+            self._refuse("setitem", fact)
 
     def _draw(self, run: Callable[[], Tensor], key: int, like: Tensor | None) -> Tensor:
         """A draw for a slice has the stream of its place, and any other is the same on all ranks."""
@@ -183,29 +219,6 @@ class _Slices(_Following):
         )
 
 
-class _SliceShape(tuple[int, ...]):
-    """Good for making a tensor like the slice, but not for learning about a parameter."""
-
-    _refuse: Callable[[], NoReturn]
-    _is_unpacked = False
-
-    def __new__(cls, shape: Sequence[int], refuse: Callable[[], NoReturn]) -> "_SliceShape":
-        self = super().__new__(cls, shape)
-        self._refuse = refuse
-        return self
-
-    def __iter__(self) -> Iterator[int]:
-        self._is_unpacked = True  # Python's `*shape` then asks for the length.
-        return super().__iter__()
-
-    def _read(self, *index: Any) -> Any:
-        if _package_of(sys._getframe(1)) != "torch" and (index or not self._is_unpacked):
-            self._refuse()
-        return super().__getitem__(*index) if index else super().__len__()
-
-    __getitem__ = __len__ = numel = _read
-
-
 @contextmanager
 def watched(
     who: str, params: PyTree, others: PyTree, backend: Backend | None, *, staged: bool, is_init: bool = False
@@ -225,7 +238,7 @@ def watched(
         return common_key(params, backend, generator, across_devices=not staged)
 
     before = _foreign_states() if ranks > 1 else None
-    with _Slices(who, (params, others), key_of if ranks > 1 else None):
+    with _Slices(who, params, others, key_of if ranks > 1 else None):
         yield
     if before is not None and before != _foreign_states():
         raise ValueError(
@@ -287,11 +300,7 @@ def _slices_of(layout: Layout) -> list[_Slice]:
     return slices
 
 
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def _is_called_by_us(frame: FrameType) -> bool:
-    while frame.f_back is not None and _package_of(frame) in ("torch", "optree"):
+    while frame.f_back is not None and package_of(frame) in ("torch", "optree"):
         frame = frame.f_back
-    return _package_of(frame) == "purescale"
+    return package_of(frame) == "purescale"

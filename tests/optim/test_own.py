@@ -1,5 +1,6 @@
 """A user's own optimizer on slices is right or refused; so is a condition that differs by rank."""
 
+import math
 import random
 
 import numpy as np
@@ -20,7 +21,25 @@ def stateless(fn):
     return Optimizer(lambda params: (), update)
 
 
+def without_its_first_row(g, p):
+    g = g.clone()
+    g[:1] = 0
+    return g
+
+
+def normalised_in_a_buffer(g, p):
+    buffer = torch.empty(g.shape)
+    buffer[:] = g
+    return buffer / buffer.norm()
+
+
 WHOLE = [
+    without_its_first_row,
+    normalised_in_a_buffer,
+    lambda g, p: g / math.prod(p.shape),
+    lambda g, p: g / max(p.shape),
+    lambda g, p: g * max(p.shape) ** -0.5,
+    lambda g, p: g / torch._foreach_norm(torch._foreach_add([torch.ones(g.shape)], [g]))[0],
     lambda g, p: g / g.norm(),
     lambda g, p: g - torch.mean(g),
     lambda g, p: g / (g * g).sum(-1, keepdim=True).sqrt(),
@@ -61,6 +80,7 @@ def by_mask(g, p):
     "fn",
     [
         by_mask,
+        lambda g, p: torch._foreach_pow(2.0, [g])[0],
         lambda g, p: torch.stack([g, p]).amax(0) * g.new_tensor(2.0) + torch.tensor(1.0).to(g),
         lambda g, p: torch._foreach_addcmul([g.float().double()], [p], [p.view(-1).view_as(p)])[0],
         lambda g, p: torch.ones(*g.size()).where(g > 0, F.softplus(p)).reshape(p.shape),
@@ -74,6 +94,21 @@ def test_elementwise_maths_runs_however_it_is_written(fn):
     close(
         dict(found[0]), {name: p + fn(tensors(1, shapes)[name], p) for name, p in tensors(0, shapes).items()}
     )
+
+
+@pytest.mark.parametrize("holder", [lambda tree: tree, tree_leaves])
+@pytest.mark.parametrize("slots", [torch.ones_like, lambda p: {"v": torch.ones_like(p)}])
+def test_the_norm_of_a_slot_is_refused_however_the_state_holds_it(holder, slots):
+    def update(grads, state, params, *, backend=None):
+        norm = tree_leaves(state)[0].norm()
+        return tree_map(lambda g: g / norm, grads), state
+
+    def run(place, backend):
+        opt = Optimizer(lambda params: tree_map(slots, holder(params)), update)
+        with pytest.raises(ValueError, match="not elementwise: it uses 'norm'"):
+            train(opt, place, backend, [1], shapes={"w": (5, 3), "b": (4,)})
+
+    on_layout("zero2", run)
 
 
 def test_the_global_norm_is_allowed_and_a_late_or_initial_norm_is_not():

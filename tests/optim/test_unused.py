@@ -317,10 +317,36 @@ def momentum_in_a_list():
     return ps.optim.Optimizer(lambda params: [0 * p for p in optree.tree_leaves(params)], update)
 
 
+def momentum_in_pairs(pair=tuple):
+    """As `heavy_ball`, with a pair in the place of each leaf."""
+
+    def update(grads, state, params, *, backend=None):
+        state = tree_map(lambda g, p, own: pair((0.9 * own[0] + g + 0.1 * p, g)), grads, params, state)
+        return tree_map(lambda _, own: -0.1 * own[0], grads, state), state
+
+    return ps.optim.Optimizer(lambda params: tree_map(lambda p: pair((0 * p, 0 * p)), params), update)
+
+
+def test_a_count_for_each_leaf_is_refused_where_it_would_have_to_part():
+    def update(grads, counts, params, *, backend=None):
+        return grads, tree_map(lambda count: count + 1, counts)
+
+    opt = ps.optim.Optimizer(lambda params: tree_map(lambda p: torch.tensor(0), params), update)
+
+    def run(backend):
+        mesh, params, gradient = start("zero1", backend)
+        with pytest.raises(ValueError, match=r"a number for each leaf.*per_tensor"):
+            train(opt, mesh, params, opt.init(params), gradient, BATCHES)
+
+    on_ranks("zero1", run)
+
+
 @pytest.mark.parametrize(
     ("layout", "make"),
     [(layout, partial(heavy_ball, decay=0.1)) for layout in ("dict", "zero2", "1f1b")]
-    + [("plain", momentum_by_name), ("Params", momentum_by_name), ("zero2", momentum_in_a_list)],
+    + [("plain", momentum_by_name), ("Params", momentum_by_name), ("zero2", momentum_in_a_list)]
+    + [("Params", momentum_in_pairs), ("zero1", momentum_in_pairs)]
+    + [("zero1", partial(momentum_in_pairs, torch.stack))],
 )
 def test_a_users_optimizer(layout, make):
     class AtOneRate(torch.optim.SGD):
