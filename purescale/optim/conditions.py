@@ -14,7 +14,7 @@ _AGREED = "_purescale_agreed"
 
 
 def agreed(condition: Tensor, backend: Backend) -> Tensor:
-    """Note on a collective's result that it needs no check."""
+    """Note on a collective's result that it needs no check on the GPU."""
     setattr(condition, _AGREED, (backend.size, write_count(condition)))
     return condition
 
@@ -26,19 +26,20 @@ def checked_condition(when: Tensor | bool, params: PyTree, backend: Backend | No
         raise TypeError(f"when must be one boolean, not a {tuple(when.shape)} {when.dtype} tensor")
     layout = params.layout if isinstance(params, Sharded) else None
     ranks = layout.ranks if layout else 1 if backend is None else backend.size
-    is_known = ranks == 1 or is_transformed() or getattr(when, _AGREED, None) == (ranks, write_count(when))
+    is_known = getattr(when, _AGREED, None) == (ranks, write_count(when))
     when = (when.cpu() if layout and layout.offload else when).reshape(())
-    if is_known:
+    if ranks == 1 or is_transformed() or (is_known and backend is None):
         return when
     backend = require_fit(layout, backend) if layout else backend
     assert backend is not None
     said = (bool(when), not when, False) if when.is_cpu else (False, False, True)
-    votes = torch.tensor([*said, backend.checks.has_failed()], dtype=torch.uint8, device="cpu")
+    # The hosts vote even on what is known: `mine and finite` is `finite` only on some ranks.
+    votes = torch.tensor([*said, not is_known, backend.checks.has_failed()], dtype=torch.uint8, device="cpu")
     backend.group.all_reduce(votes, "max", label="when").wait()
-    *answers, is_on_gpu, has_failed = votes.tolist()
+    *answers, is_on_gpu, is_open, has_failed = votes.tolist()
     if has_failed:
         backend.checks.require()
-    if not is_on_gpu:
+    if not (is_on_gpu and is_open):
         if problem := _difference(answers):
             raise ValueError(problem)
         return when

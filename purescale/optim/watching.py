@@ -46,8 +46,9 @@ _RESHAPES = {"flatten", "reshape", "reshape_as", "squeeze", "unsqueeze", "view",
 _DRAWS = {
     *("bernoulli", "binomial", "cauchy", "dropout", "exponential", "geometric", "log_normal", "multinomial"),
     *("normal", "poisson", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random"),
-    *("randperm", "standard_gamma", "uniform"),
+    *("alpha_dropout", "randperm", "rrelu", "sample_dirichlet", "standard_gamma", "uniform"),
 }
+_CHECKS = {"all", "any", "is_all_true"}
 _ARITHMETIC = {
     getattr(owner, name)
     for owner in (torch, Tensor)
@@ -150,6 +151,8 @@ class _Slices(_Following):
             self._note_write(args[0], args[1], fact)
         result = func(*args, **kwargs)
         if fact is None:
+            return result
+        if name in _CHECKS and package_of(sys._getframe(1)) == "torch":  # As a distribution's of its scale.
             return result
         if name in _READS_SHAPE:
             if package_of(sys._getframe(1)) in ("purescale", "torch"):

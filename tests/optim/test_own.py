@@ -200,6 +200,25 @@ def test_noise_is_fresh_for_each_element_and_the_same_on_its_copies(layout, same
         assert len(noise.unique()) == len(noise) and 0.75 < noise.std() < 1.25
 
 
+@pytest.mark.parametrize("zero", [0, 2])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g, p: torch.distributions.Normal(g, 1.0).sample(),
+        lambda g, p: torch.distributions.Laplace(g, 1.0).sample(),
+        lambda g, p: torch.distributions.Beta(g + 1, g + 1).sample(),
+        lambda g, p: torch.nn.init.trunc_normal_(torch.empty_like(g)),
+    ],
+)
+def test_noise_from_torchs_distributions(fn, zero):
+    def run(backend):
+        params = ps.shard({"w": torch.zeros(8)}, backend, zero=zero)
+        return ps.unshard(ps.step(stateless(fn), params, (), params, backend)[0], backend)["w"]
+
+    first, second = simulate(run, 2)
+    assert first.equal(second) and len(first.unique()) == 8
+
+
 def test_noise_by_shape_for_all_or_on_plain_trees_and_what_is_refused():
     def run(backend):
         plain = {"w": torch.zeros(8)}
@@ -228,13 +247,14 @@ def test_a_condition_that_differs_by_rank_is_refused_on_all_and_consumes_nothing
         for when in (
             backend.rank == 0,
             finite & (backend.rank == 0),
+            backend.rank == 0 and finite,
             ps.all_finite(grads, backend).fill_(backend.rank),
         ):
             with pytest.raises(ValueError, match=r"true on some ranks.*all_finite"):
                 ps.step(opt, params, state, grads, backend, donate=True, when=when)
         sent = len(backend.record)
         params, _ = ps.step(opt, params, state, grads, backend, when=finite)
-        assert len(backend.record) == sent
+        assert [event.label for event in backend.record[sent:] if event.phase == "start"] == ["when"]
         return ps.unshard(params, backend)
 
     close(dict(on_layout(layout, run)[0]), tree_map(torch.sub, tensors(0), tensors(1)))
