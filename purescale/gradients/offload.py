@@ -10,7 +10,7 @@ from purescale.trees.ownership import empty_pinned
 
 
 class HostLink:
-    """A stream for each direction. A copy's device buffer may be used or freed once it is waited for."""
+    """A stream for each direction. The caller keeps a copy's device buffer, unused, until it has waited."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -29,7 +29,7 @@ class HostLink:
             target.copy_(host, non_blocking=True)
             return then()
 
-        return self._beside(self._up, work, target)
+        return self._beside(self._up, work)
 
     def download(self, host: Tensor, source: Tensor, *, add: bool) -> Handle[None]:
         """Copy or add to the host. Adding happens on the device, since the host would have to wait for it."""
@@ -39,23 +39,21 @@ class HostLink:
             host.copy_(total, non_blocking=True)
             return DONE
 
-        return self._beside(self._down, work, source)
+        return self._beside(self._down, work)
 
     def synchronise(self) -> None:
         """Wait until the buffers may be read, written and freed. A call does so once, however it ends."""
         self._runtime.synchronize(self._device)
 
-    def _beside(self, stream: torch.Stream, work: Callable[[], Handle[None]], buffer: Tensor) -> Handle[None]:
+    def _beside(self, stream: torch.Stream, work: Callable[[], Handle[None]]) -> Handle[None]:
         stream.wait_stream(self._runtime.current_stream(self._device))
         with self._runtime.stream(stream):
             handle = work()
         done = self._runtime.Event()
         done.record(stream)
-        in_use = [buffer]
 
         def finish() -> None:
             handle.wait()
             done.wait(self._runtime.current_stream(self._device))
-            in_use.clear()
 
         return Handle(finish, self._device)

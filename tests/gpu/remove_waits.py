@@ -26,7 +26,6 @@ HOSTS_ONLY = [
 ]
 BETWEEN_HOSTS = ["(vote", 'label="barrier"', 'label="object', 'label="group counts"', 'label="key"']
 KEEP_ALIVES = [
-    ("gradients/offload.py", "in_use = [buffer]", "in_use = []"),
     ("trees/devices.py", "torch.empty_like(x, pin_memory=True).copy_(x)", "x"),
     (
         "gradients/gathering.py",

@@ -168,6 +168,15 @@ def test_a_pipeline_may_be_given_one_pinned_batch_and_be_timed():
     assert_close(launch(run), [plain_gradients(model, X)] * 2)
 
 
+def test_shard_keeps_nothing_that_it_sent():
+    def run(backend):
+        before = torch.cuda.memory_allocated()
+        params = ps.shard(torch.ones(1 << 12), backend)
+        return (torch.cuda.memory_allocated() - before) / params.leaves[0].nbytes
+
+    assert max(launch(run)) < 1.5
+
+
 def test_unshard_has_a_gradient():
     def run(backend):
         params = ps.shard(X, backend)
