@@ -17,7 +17,7 @@ from purescale.optim.numbering import ByPath, entries_of
 from purescale.optim.optimizer import Optimizer, plan_for
 from purescale.optim.rates import require
 from purescale.optim.rule import Rule, is_built_in
-from purescale.optim.slots import COUNT
+from purescale.optim.slots import COUNT, LAGS
 from purescale.optim.source import Source
 from purescale.optim.views import by_path
 from purescale.trees.dtypes import cast_in_range
@@ -113,8 +113,10 @@ def _count(source: Source, entries: ByPath, options: ByPath, groups: Sequence[Pa
 
 
 def _lags(link: Link, field: Field, fields: Sequence[Field], entries: ByPath, count: int) -> dict[str, int]:
-    if not isinstance(link, Rule):
-        return {path: entries[path].get(field.key, 0) for path in field.paths}
+    if not isinstance(link, Rule):  # A built-in optimizer inside a user's: each entry has its total count.
+        key = field.key.removesuffix(LAGS) + COUNT
+        total = max((int(entries[path].get(key, 0)) for path in field.paths), default=0)
+        return {path: entries[path].get(field.key, 0) if entries[path] else total for path in field.paths}
     key = next(other.key for other in fields if other.is_count)
     # Where torch keeps no count, all that matters is whether a parameter has had an update.
     return {

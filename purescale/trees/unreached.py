@@ -70,6 +70,10 @@ class Unreached(Tensor):
             name = name.removeprefix("foreach_")
             found = [_unreached_by(name, row) for row in rows]
             result = func(*args, **kwargs)
+            if (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
+                for x in (*args, *kwargs.values()):  # A collective writes uncounted.
+                    if type(x) is Unreached:
+                        x._mark.spans = _NOTHING
             # In-place operations on lists may return nothing.
             for out, sources in zip((result or args[0]) if is_list else [result], found, strict=False):
                 if sources and type(out) in (Tensor, Unreached):

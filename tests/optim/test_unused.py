@@ -419,6 +419,25 @@ def test_a_part_is_unfrozen_in_mid_run(by_file, tmp_path):
     on_ranks("zero3", run)
 
 
+def test_a_built_in_optimizer_inside_a_users_counts_an_unfrozen_part_from_zero():
+    inner = adamw(0.1)
+    opt, both = ps.optim.Optimizer(inner.init, inner.update), {"a": torch.ones(2), "b": torch.ones(2)}
+    first = {"a": both["a"]}
+    saved = ps.flatten_state(opt, first, ps.step(opt, first, opt.init(first), first)[1])
+    saved["param_groups"][0]["params"].append(1)
+    state = ps.unflatten_state(opt, both, saved)
+    assert state["step"] == 1 and state["step_lag"] == {"b": 1}
+
+
+def test_a_collective_of_torchs_leaves_no_gradient_unreached():
+    def run(backend):
+        g = marked(torch.zeros(3), [None])
+        torch.distributed.all_reduce(g)  # The values cannot tell: another rank's may be a true zero.
+        return spans_of(g)
+
+    assert not any(ps.launch(run, ranks=2))
+
+
 def test_counts_pass_through_checkpoints_into_any_layout(tmp_path):
     opt = chain(*CLIPS["norm"][0], partition({"a": adamw(rate)}, default=adamw(rate)))
 
