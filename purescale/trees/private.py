@@ -1,5 +1,7 @@
 """The private names that this package needs. tests/trees/test_private.py holds what we assume of them."""
 
+import inspect
+import traceback
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -61,3 +63,15 @@ def is_transformed() -> bool:
 def untransformed() -> AbstractContextManager[None]:
     """Step outside torch.func's transforms, where new tensors have no storage and old ones are frozen."""
     return torch._C._DisableFuncTorch()  # type: ignore[no-any-return,unused-ignore]
+
+
+def keywords_of(func: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """Those of a call that a `TorchFunctionMode` is given.
+
+    torch's `l1_loss` does not hand on its `weight=`, so only its own frame still has it.
+    """
+    if func is torch.nn.functional.l1_loss and not torch.compiler.is_compiling():
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code is func.__code__ and (weight := frame.f_locals.get("weight")) is not None:
+                return {"weight": weight, **(kwargs or {})}
+    return kwargs or {}

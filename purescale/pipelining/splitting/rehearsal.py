@@ -23,7 +23,7 @@ from purescale.pipelining.splitting.parts import Scene, tensors_in
 from purescale.pipelining.splitting.tape import READS_NO_VALUE, arguments_of, is_module_call, name_of
 from purescale.pipelining.stage import Stage
 from purescale.trees.outline import PyTree
-from purescale.trees.private import write_count
+from purescale.trees.private import keywords_of, write_count
 
 _ADVICE = (
     "Its parts must hand each other values as arguments and results, not through attributes, globals or "
@@ -113,7 +113,8 @@ class Spy(TorchFunctionMode):
         if is_module_call(func):
             with self:
                 return func.__wrapped__(*args, **kwargs or {})
-        call = partial(func, *args, **kwargs or {})
+        kwargs = keywords_of(func, kwargs)
+        call = partial(func, *args, **kwargs)
         return call() if func in READS_NO_VALUE else self._run(func, call, tensor_leaves(args, kwargs))
 
 

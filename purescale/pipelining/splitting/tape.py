@@ -26,6 +26,7 @@ from purescale.pipelining.private import captured_outputs
 from purescale.pipelining.skeletons import Pickled, put_together, take_apart, to_json
 from purescale.pipelining.splitting.parts import Scene, absent, expect_gradient
 from purescale.trees import dtypes
+from purescale.trees.private import keywords_of
 
 _PROPERTIES = "shape dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse"
 READS_NO_VALUE = frozenset(
@@ -152,7 +153,7 @@ class Player(TorchFunctionMode):
         return slot if slot is not None and self._tensors[slot]() is tensor else None
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = keywords_of(func, kwargs)
         number = self._numbers.get(id(args[0])) if is_module_call(func) else None
         if number is not None:
             self.before_call(number)
