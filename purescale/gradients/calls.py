@@ -64,6 +64,8 @@ class _OfParameters:
         with outside_inference_mode(), torch.set_grad_enabled(self._differentiates or is_nested):
             params, space = self._prepare(params)
             session = Session(params, space, differentiate=self._differentiates)
+            if (outer := LOSS_SCOPE.get()) is not None and space.backend.size > 1:
+                outer.has_communicated = True  # So that no rank calls that loss again on its own.
             token = LOSS_SCOPE.set(None)
             try:
                 yield session, space, is_nested

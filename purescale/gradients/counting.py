@@ -58,6 +58,7 @@ class Reader:
     Attributes:
         dividers: Nodes whose gradient is NaN, and should be 0, where the count is 0.
         is_bare: Whether no sum of scalars was met.
+        penalties: The places of terms that are known to read no rows.
     """
 
     def __init__(self, rows: Callable[[], int], tensors: Callable[[], Sequence[Tensor]]) -> None:
@@ -65,6 +66,7 @@ class Reader:
         self._rows, self._tensors = rows, tensors
         self.dividers: list[Node] = []
         self.is_bare = True
+        self.penalties = frozenset[int]()
 
     def terms(self, root: Node, *, is_whole: bool) -> list[Term]:
         """The terms that are not constant. Unless `is_whole`, the scalar may be one row's, with none."""
@@ -82,7 +84,8 @@ class Reader:
                 continue
             # Whatever a lone mean reads, its count is a right weight.
             is_lone = is_whole and len(found) == 1 and count is not None
-            origin, constants = (Origin.ROWS, ()) if is_lone else self._origin(node, means, count is not None)
+            rivals = None if len(terms) in self.penalties else means if count is None else []
+            origin, constants = (Origin.ROWS, ()) if is_lone else self._origin(node, rivals)
             name = re.sub("(?<=[a-z])(?=[A-Z])", "_", name_of(node).lstrip("_")).lower()
             name = "weight" if name == "tap" or not node.next_functions else name
             name = note.name if note and note.name else name
@@ -218,9 +221,10 @@ class Reader:
         self.dividers.append(node)
         return _Found(node, factors, count, (count != divisor) & (count != 0))
 
-    def _origin(self, node: Node, means: list[Node], is_mean: bool) -> tuple[Origin, tuple[Tensor, ...]]:
-        origin, entries = look_behind(node)
-        if origin is Origin.ROWS and not is_mean and means:
+    def _origin(self, node: Node, means: list[Node] | None) -> tuple[Origin, tuple[Tensor, ...]]:
+        """`means` is None for what is known to be a penalty."""
+        origin, entries = look_behind(node, trusts_products=means is None)
+        if origin is Origin.ROWS and means:
             # A penalty may multiply a weight by a constant matrix. The model's products lead to means too.
             origin, entries = look_behind(node, trusts_products=True)
             if origin is not Origin.ROWS and not set(entries).isdisjoint(nodes_behind(means)):

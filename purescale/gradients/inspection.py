@@ -1,7 +1,7 @@
 """One microbatch's pass through a loss or a stage, and what cutting the batch would change in it."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -20,16 +20,8 @@ from purescale.gradients.linearity import Bend, LinearityWatch, is_foreign
 from purescale.gradients.origins import Note, Origin, annotate, look_behind, name_of, note_on
 from purescale.gradients.private import hooks_made, nodes_made, saved
 from purescale.gradients.tracing import Tracer
-from purescale.gradients.weighing import (
-    ADVICE,
-    Weight,
-    described,
-    differ_in_scale,
-    has_penalty_by_rows,
-    may_follow_rows,
-    means_of,
-    weigh,
-)
+from purescale.gradients.trials import Finding, try_again
+from purescale.gradients.weighing import FOLLOWS_ROWS, Weight, means_of, weigh
 from purescale.modules.keys import forked
 from purescale.trees.generators import ambient_streams
 from purescale.trees.layout import ROW_AXES, Layout
@@ -68,7 +60,9 @@ class Habits:
     needs_tracing: bool = True
     has_waited: bool = False
     paths: dict[Hashable, _Path] = field(default_factory=dict)
-    trials: dict[Hashable, str | None] = field(default_factory=dict)
+    trials: dict[Hashable, Finding] = field(default_factory=dict)
+    plain_stages: set[Hashable] = field(default_factory=set)
+    """The paths through stages whose results are just what they look like."""
 
     def take_bend(self) -> Bend:
         bend, self.bend = self.bend, Bend.NONE
@@ -128,6 +122,22 @@ class Inspection:
         with self._tracer:
             return fn(*inputs)
 
+    def call_stage(self, fn: Callable[[Any], Any], x: Any, *, again: Callable[[Any], Any]) -> Any:
+        """`call`, where scalars among the results may become terms of the loss. `again` has no effects."""
+        output, plain = self.call(fn, x), self._habits.plain_stages
+        key = self._stage, self._tracer is None, nodes_made() - self._start[0]
+        if not self._is_cut or key in plain or self._batch.is_empty(self._index):
+            return output
+        is_plain = True
+        for place, scalar in enumerate(_scalars(output)):
+            traced = partial(self._terms_again, again, [x], place)
+            if (terms := self._tried(scalar, place, traced)[1]) is not None:
+                is_plain, note = False, Note(Origin.ROWS, terms=tuple(terms))
+                self._declare(scalar, note._replace(statistic=self._own_statistic(scalar)))
+        if is_plain and len(plain) < _KEPT:
+            plain.add(key)
+        return output
+
     @contextmanager
     def backward(self, roots: Iterable[Node], seeds: Iterable[Tensor | None]) -> Iterator[None]:
         """Run autograd in here. It stays on this thread, so that what it recomputes finds the scope."""
@@ -171,10 +181,7 @@ class Inspection:
             self._tracer.declare(tensors, Note(Origin.ROWS, name="entrance"))
         for tensor, note in notes:
             self._has_statistic |= note.statistic is not None
-            if self._tracer is None:
-                annotate(tensor, note)
-            else:
-                self._tracer.declare([tensor], note)
+            self._declare(tensor, note)
 
     def check(self, totals: Sequence[Tensor], *, is_plain: bool) -> None:
         """Look for a `problem` behind the loss."""
@@ -191,21 +198,29 @@ class Inspection:
         """The weight of a plain scalar. `loss_fn(*inputs)` gave it, and may be called again to learn more."""
         if not self._is_cut:
             return Weight(1), []
-        reader = self._reader()
+        traced = partial(self._terms_again, loss_fn, inputs, None)
         if self._tracer is None and loss.grad_fn is None and not self.has_communicated:
             # The part of the model that it read is frozen, or it is a constant.
-            terms = self._terms_again(loss_fn, inputs, times=1)
+            terms = traced(1, unseen=Origin.ROWS)
         else:
-            terms = self._terms(loss, reader, is_whole=True)
+            terms, mended = self._tried(loss, None, traced)
+            terms = mended or terms
         weight = weigh(loss, terms, not self._batch.is_empty(self._index), self.rows)
-        self.problem = (
-            self.problem or weight.problem or self._try_more_rows(terms, reader.is_bare, loss_fn, inputs)
-        )
+        self.problem = self.problem or weight.problem
         if weight.problem and not self._batch.has_known_rows:
             self.problem = (
                 f"{self.problem}. Rows in lists are cut by hand, as ps.Microbatches([first, second])"
             )
         return weight, terms
+
+    def _declare(self, x: Tensor, note: Note) -> None:
+        if self._tracer is None:
+            annotate(x, note)
+        else:
+            self._tracer.declare([x], note)
+
+    def _own_statistic(self, x: Tensor) -> str | None:
+        return _statistic_behind(x) if self._tracer is None else self._tracer.note_of(x).statistic
 
     def _reader(self, times: int = 1) -> Reader:
         batch = self._batch
@@ -252,34 +267,46 @@ class Inspection:
         self.problem = self.problem or self._path.problem
         return self._path.statistics
 
-    def _try_more_rows(
-        self, terms: list[Term], is_bare: bool, loss_fn: Callable[..., Any], inputs: Any
-    ) -> str | None:
-        """A mean times `len(x)` is a sum, and looks like a mean times 4. Twice the rows tell them apart."""
-        means = means_of(terms)
-        if self.has_communicated or not means or (is_bare and not means[0].factors):
-            return None
-        rows, trials = self._batch.rows(self._index), self._habits.trials
-        key = rows, len(terms), *((term.name, len(term.factors)) for term in means)
-        if key not in trials:
-            trials[key] = None
-            if rows and ((in_penalty := has_penalty_by_rows(terms, rows)) or may_follow_rows(means, rows)):
-                with suppress(Exception):  # A loss need not take other rows than it was given.
-                    # A trace does not look as deep into a penalty as the graph does.
-                    before = self._terms_again(loss_fn, inputs, times=1) if in_penalty else means
-                    after = self._terms_again(loss_fn, inputs, times=2)
-                    is_read = means_of(after) or any(term.name in ("mul", "div") for term in after)
-                    if is_read and differ_in_scale(before, after if in_penalty else means_of(after)):
-                        trials[key] = (
-                            f"the loss, {described(terms)}, grows or shrinks with the rows. {ADVICE}"
-                        )
-        return trials[key]
+    def _tried(
+        self, x: Tensor, place: int | None, traced: Callable[[int], list[Term]]
+    ) -> tuple[list[Term], list[Term] | None]:
+        """The terms that a scalar shows, and its true ones if they differ. A new form gets a trial.
 
-    def _terms_again(self, loss_fn: Callable[..., Any], inputs: Any, *, times: int) -> list[Term]:
+        `place` is that among a stage's scalars, or None for the loss.
+        """
+        reader, trials = self._reader(), self._habits.trials
+        terms = self._terms(x, reader, is_whole=place is None)
+        if self.has_communicated or not means_of(terms) or (reader.is_bare and not terms[0].factors):
+            return terms, None
+        key = self._stage, place, self._tracer is None, *((x.name, len(x.factors), x.origin) for x in terms)
+        if key not in trials and (rows := self._batch.rows(self._index)):
+            trials[key] = try_again(terms, rows, traced)
+        follows_rows, penalties, hides_terms = trials.get(key, Finding())
+        if follows_rows:
+            return terms, [Term(FOLLOWS_ROWS, Origin.ROWS)]
+        if not penalties and not hides_terms:
+            return terms, None
+        reader.penalties = penalties
+        mended = self._terms(x, reader, is_whole=place is None) if penalties else terms
+        return terms, mended + [x for x in (traced(1) if hides_terms else ()) if x.origin is Origin.ROWS]
+
+    def _terms_again(
+        self,
+        fn: Callable[..., Any],
+        inputs: Any,
+        place: int | None,
+        times: int,
+        unseen: Origin = Origin.CONSTANTS,
+    ) -> list[Term]:
         """Those of another, traced call, on so many copies of each row."""
-        again = Inspection(self._habits, self.rows, self._batch, self._index, traces=True)
+        again = Inspection(self._habits, self.rows, self._batch, self._index, traces=False)
+        again._tracer = Tracer(unseen)
         weights = set(map(id, self._weights))
-        scalars = [(x, self._note_of(x)) for x in _tensors(inputs) if not x.dim() and id(x) not in weights]
+        scalars = [
+            (x, self._note_of(x) if x.grad_fn or self._tracer else Note(Origin.CONSTANTS))
+            for x in _tensors(inputs)
+            if not x.dim() and id(x) not in weights
+        ]
         rows = self._batch.rows(self._index)
 
         def holds_rows(x: Any) -> bool:
@@ -292,10 +319,10 @@ class Inspection:
 
         with torch.no_grad(), unwound(self.rows.device), again.forward(self._weights):
             again.receive((), scalars)
-            loss = again.call(
-                loss_fn, *(inputs if times == 1 else optree.tree_map(repeated, inputs, is_leaf=holds_rows))
-            )
-            return again._terms(loss, again._reader(times), is_whole=True)
+            inputs = inputs if times == 1 else optree.tree_map(repeated, inputs, is_leaf=holds_rows)
+            result = again.call(fn, *inputs)
+            result = result if place is None else _scalars(result)[place]
+            return again._terms(result, again._reader(times), is_whole=True)
 
 
 def outside_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -310,6 +337,10 @@ def unwound(device: torch.device) -> AbstractContextManager[None]:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in optree.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _scalars(tree: Any) -> list[Tensor]:
+    return [x for x in _tensors(tree) if not x.dim()]
 
 
 def _scales_by_frequency(node: Node) -> bool:

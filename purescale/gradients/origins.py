@@ -59,9 +59,10 @@ _PICKS = {
     "Gather": "index",
     "MaskedSelect": "mask",
     "Take": "index",
+    "Embedding": "indices",
 }
 _MASKS = {"Where": "condition", "MaskedFill": "mask"}
-_LOOKUPS = {"Embedding", "EmbeddingBag", "NllLoss", "NllLoss2D", "MultiMarginLoss", "MultilabelMarginLoss"}
+_LOOKUPS = {"EmbeddingBag", "NllLoss", "NllLoss2D", "MultiMarginLoss", "MultilabelMarginLoss"}
 _PRODUCTS = {
     "Mm": ("self", "mat2"),
     "Mv": ("self", "vec"),

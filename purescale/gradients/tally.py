@@ -15,7 +15,7 @@ from purescale.gradients.counting import Term
 from purescale.gradients.inspection import Habits, Inspection
 from purescale.gradients.linearity import MIXING, Bend
 from purescale.gradients.mean import Counted, Scalar, as_float64, divisor_of, terms_of, without_empty_nan
-from purescale.gradients.weighing import ADVICE, described
+from purescale.gradients.weighing import ADVICE, UNCOMPILED, described
 
 MOST_MEANS = 31
 _SLOTS = 1 + MOST_MEANS  # The first is the Sum's.
@@ -79,7 +79,7 @@ class Tally:
         self._sums = torch.zeros(2 * _SLOTS + 4, dtype=torch.float64, device=rows.device)
         self._flags = _Flags()
         self._problem: str | None = None
-        self._terms: list[Term] = []
+        self._terms: list[Term] | None = None
         self._slots: int | slice = 1
         self._guesses: Tensor | None = None
 
@@ -159,7 +159,7 @@ class Tally:
         result: Any = loss.to(dtype)
         if self._aux is not None and problem is None:
             result = result, self._aux.finish(is_alike=self._rows.size * flags.squared_aux == flags.aux**2)
-        terms = described(self._terms) if self._terms and faults is not None else ""
+        terms = described(self._terms) if self._terms is not None and faults is not None else ""
         return Outcome(
             result, factor, counts, needs_counts, problem, faults, terms, bool(flags.has_failed_before)
         )
@@ -169,7 +169,7 @@ class Tally:
     ) -> tuple[Tensor, Scalar]:
         weight, terms = inspection.weigh(loss, loss_fn, *inputs)
         count = self._wide(weight.count) if isinstance(weight.count, Tensor) else weight.count
-        self._terms = terms or self._terms
+        self._terms = terms or self._terms or []
         if isinstance(weight.form, Tensor) or weight.form or weight.is_miscounted is not None:
             # Where nothing was counted, a factor may be NaN.
             form, misses = self._wide(weight.form).nan_to_num(0, 0, 0), weight.is_miscounted
@@ -240,6 +240,11 @@ def require_right(outcome: Outcome, backend: Backend, habits: Habits) -> None:
 
 
 def _verdict(terms: str, has_counted: bool, faults: list[bool]) -> str | None:
+    if faults[0] and terms == described([]):
+        return (
+            "the loss differs between ranks or microbatches, and shows no mean to take a count from, as "
+            f"when it was compiled or went through a Python number. {UNCOMPILED}. {ADVICE}"
+        )
     if faults[0]:
         return (
             f"the loss{f', {terms},' if terms else ''} has no one count: its means' counts do not go "

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from purescale.gradients.origins import Note, Origin, annotate
 from purescale.trees.devices import outside_inference_mode
-from purescale.trees.private import is_transformed
+from purescale.trees.private import is_transformed, keywords_of
 
 _LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "_loss_nd")
 _REDUCTIONS = {"mean", "nanmean", "sum"}
@@ -47,8 +47,10 @@ class Tracer(TorchFunctionMode):
     The code that runs under it sees no graph, and no activation is kept for longer than its reduction is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, unseen: Origin = Origin.ROWS) -> None:
+        """`unseen` is for arrays that it did not see made: constants, or what compiled code gave."""
         super().__init__()
+        self._unseen = unseen
         self._known: dict[int, tuple[weakref.ref[Tensor], _Known]] = {}
 
     def declare(self, tensors: Iterable[Tensor], note: Note) -> None:
@@ -76,7 +78,7 @@ class Tracer(TorchFunctionMode):
             return self._operand(tensor) if known.shadow is None else known.shadow
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = keywords_of(func, kwargs)
         if torch.compiler.is_compiling() or is_transformed():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
@@ -98,7 +100,7 @@ class Tracer(TorchFunctionMode):
                     shadow = shadow.reshape(outputs[0].shape) if outputs[0].numel() == 1 else None
             elif shadow is not None and shadow.numel() != 1 and name.endswith(_LOSSES):
                 shadow = None
-            note = _joined(inputs, found)
+            note = _joined(inputs, found, self._unseen)
             known = _Known(note if outputs[0].dim() else note._replace(name=name), shadow)
             for output in outputs:
                 self._keep(output, known)
@@ -112,7 +114,7 @@ class Tracer(TorchFunctionMode):
         inputs: list[Tensor],
         found: list[_Known | None],
     ) -> Tensor | None:
-        first, note, made = inputs[0], _joined(inputs, found), list[Tensor]()
+        first, note, made = inputs[0], _joined(inputs, found, self._unseen), list[Tensor]()
 
         def operand(x: Any) -> Any:
             if x is not first or made:
@@ -168,12 +170,12 @@ class Tracer(TorchFunctionMode):
         self._known.clear()
 
 
-def _joined(inputs: list[Tensor], found: list[_Known | None]) -> Note:
+def _joined(inputs: list[Tensor], found: list[_Known | None], unseen: Origin) -> Note:
     notes = [known.note for known in found if known]
     if len(notes) == len(found) == 1:
         return notes[0]
     if not notes:
-        return Note(Origin.ROWS if any(x.numel() > 1 for x in inputs) else Origin.CONSTANTS)
+        return Note(unseen if any(x.numel() > 1 for x in inputs) else Origin.CONSTANTS)
     origin = max(*(note.origin for note in notes), Origin(len(notes) < len(found)))
     return Note(origin, next((note.statistic for note in notes if note.statistic), None))
 

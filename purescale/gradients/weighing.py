@@ -16,6 +16,12 @@ ADVICE = (
     "Return ps.Mean(total, count) for a mean, such as ps.Mean((losses * mask).sum(), mask.sum()), or "
     "ps.Sum(total) for a sum. They add, as in ps.Mean(a, tokens) + 0.1 * ps.Mean(b, rows) + penalty"
 )
+UNCOMPILED = (
+    "Take the mean outside torch.compile, as in F.cross_entropy(compiled(x), y), or give its count, as in "
+    "ps.Mean(loss * tokens, tokens)"
+)
+FOLLOWS_ROWS = "follows_rows"
+"""The name of a term that looked like a scaled mean, and is none."""
 _SHARED_OUT = (
     "the loss divides a term that all ranks share by their number, but the mean over the ranks is taken "
     "anyway. Do not divide by backend.size; to keep that factor, return ps.Mean(loss, 1)"
@@ -82,15 +88,6 @@ def may_follow_rows(means: Sequence[Term], rows: int) -> bool:
     )
 
 
-def has_penalty_by_rows(terms: Sequence[Term], rows: int) -> bool:
-    """Whether a penalty could have been divided by the rows, or by the count."""
-    means = means_of(terms)
-    sizes = {size for term in terms if term not in means for size in _sizes(term)}
-    return any(
-        math.isclose(size, n, rel_tol=1e-6) for size in sizes for n in (rows, float(means[0].count or 0))
-    )
-
-
 def differ_in_scale(before: Sequence[Term], after: Sequence[Term]) -> bool:
     old, new = ([abs(math.prod(map(float, x.factors))) for x in terms] for terms in (before, after))
     pairs = zip(old, new, strict=True) if len(old) == len(new) else [(sum(old), sum(new))]
@@ -113,8 +110,13 @@ def described(terms: Sequence[Term]) -> str:
 
 
 def _unknown(term: Term) -> str:
-    places = {"compiled_function": "compiled code", "entrance": "an earlier stage"}
-    what = places.get(term.name, repr(term.name))
+    if term.name == FOLLOWS_ROWS:
+        return (
+            f"the loss has a factor, such as len(x), or a sum that grows or shrinks with the rows. {ADVICE}"
+        )
+    if term.name == "compiled_function" or "." in term.name:  # A trace may see its operators.
+        return f"the loss ends in compiled code, which hides its count. {UNCOMPILED}. {ADVICE}"
+    what = "an earlier stage" if term.name == "entrance" else repr(term.name)
     return (
         f"the loss has a term that reads the batch's rows and ends in {what}, not in one of torch's means, "
         f"so its count over ranks and microbatches cannot be told. {ADVICE}"

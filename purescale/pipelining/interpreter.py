@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -173,7 +173,9 @@ class Interpreter:
             address = Address("activation", stage, number)
             x = graph.enter(self._mail.pop(address)) if stage else graph.lend(batch[index])
             if runs:
-                output = inspection.call(partial(self._call, stage, leaves), x)
+                output = inspection.call_stage(
+                    partial(self._call, stage, leaves), x, again=partial(self._call_aside, stage, leaves)
+                )
             if runs and is_last:
                 inputs = output, graph.lend(batch[index])
                 loss = inspection.call(setting.loss_fn, *inputs)
@@ -201,6 +203,10 @@ class Interpreter:
             raise TypeError("given buffers=, a stage fn(params, buffers, x) must return a pair (y, buffers)")
         self._own_buffers[number] = {name: materialise(buffer) for name, buffer in result[1].items()}
         return result[0]
+
+    def _call_aside(self, number: int, leaves: Leaves, x: Any) -> Any:
+        """A call whose new buffers are dropped."""
+        return replace(self, _own_buffers=dict(self._own_buffers))._call(number, leaves, x)
 
     def _buffers_of(self, stage: int) -> Mapping[str, Tensor]:
         if stage not in self._own_buffers:

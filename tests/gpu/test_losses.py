@@ -42,7 +42,7 @@ def test_counts_are_right_and_a_steady_step_does_not_wait():
             results.append(((value, dict(ps.unshard(grads, mesh))), evaluated))
         return results
 
-    expected = [(x := in_plain_torch(oracle, batch), x[0]) for _, oracle, _ in cases]
+    expected = [(x := in_plain_torch(oracle, batch)[:2], x[0]) for _, oracle, _ in cases]
     torch.testing.assert_close(launch(run), [expected] * 2, check_device=False)
 
 

@@ -16,6 +16,7 @@ _random = partial(torch.randn, dtype=torch.float64, generator=torch.Generator().
 PARAMS = {"inner": _random(WIDTH, WIDTH), "outer": _random(WIDTH, CLASSES), "log_scale": _random(())}
 START, DIRECTION = _random(WIDTH, CLASSES), _random(CLASSES)
 CLASS_WEIGHTS = torch.tensor([1.0, 5.0, 0.0], dtype=torch.float64)
+DECAYING = {"lr": 0.5, "weight_decay": 0.5}  # A step shows whether a weight counted as used.
 
 
 class Cut(NamedTuple):
@@ -57,8 +58,10 @@ def whole_loss(loss, p, batch):
 def in_plain_torch(loss, batch):
     leaves = {name: x.clone().requires_grad_() for name, x in PARAMS.items()}
     value = whole_loss(loss, leaves, batch)
-    grads = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
-    return value.detach(), dict(zip(leaves, grads, strict=True))
+    value.backward()
+    grads = {name: torch.zeros_like(x) if x.grad is None else x.grad.clone() for name, x in leaves.items()}
+    torch.optim.SGD(leaves.values(), **DECAYING).step()
+    return value.detach(), grads, {name: x.detach() for name, x in leaves.items()}
 
 
 def functions_of(loss, cut, backend, **options):
@@ -97,7 +100,10 @@ def outcomes(loss, cut, batch, *, calls=1, **options):
         params, grad_fn, eval_fn, mesh, place = functions_of(loss, cut, backend, **options)
         own = optree.tree_map(lambda x: x.split(cut.rows)[place], batch)
         trained = attempt(lambda: grad_fn(params, own))
-        trained = trained if isinstance(trained, str) else (trained[0], dict(ps.unshard(trained[1], mesh)))
+        if not isinstance(trained, str):
+            (value, grads), opt = trained, ps.optim.sgd(**DECAYING)
+            stepped, _ = ps.step(opt, params, opt.init(params), grads, mesh)
+            trained = value, dict(ps.unshard(grads, mesh)), dict(ps.unshard(stepped, mesh))
         return trained, attempt(lambda: eval_fn(params, own))
 
     return list(zip(*simulate(run, len(cut.rows) * (2 if cut.schedule else 1)), strict=True))
@@ -106,10 +112,10 @@ def outcomes(loss, cut, batch, *, calls=1, **options):
 def refusals(loss, cut, batch=None, *, oracle=None, **options):
     """Those of training and of evaluation. What no rank refuses must equal plain PyTorch's result."""
     batch = batch_of(sum(cut.rows)) if batch is None else batch
-    value, grads = in_plain_torch(oracle or loss, batch)
+    value, *others = in_plain_torch(oracle or loss, batch)
     found = []
     for on_ranks, expected in zip(
-        outcomes(loss, cut, batch, **options), [(value, grads), value], strict=True
+        outcomes(loss, cut, batch, **options), [(value, *others), value], strict=True
     ):
         assert len(Counter(isinstance(x, str) for x in on_ranks)) == 1, "only some ranks raised"
         if isinstance(on_ranks[0], str):
@@ -133,6 +139,9 @@ OVER_TOKENS = {
     "selected": lambda p, out, b: out[b["y"] >= 0].square().mean(),
     "selected, mse": lambda p, out, b: F.mse_loss(out[b["y"] >= 0], b["soft"][b["y"] >= 0]),
     "nanmean": lambda p, out, b: _with_nans(out, b).nanmean(),
+    "weighted l1": lambda p, out, b: F.l1_loss(
+        out, b["soft"], weight=(b["y"] >= 0)[..., None].expand_as(out)
+    ),
     "weighted mse": lambda p, out, b: F.mse_loss(
         out, b["soft"], weight=(b["y"] >= 0)[..., None].expand_as(out)
     ),
@@ -153,6 +162,7 @@ OVER_ROWS = {
     "batchmean, of two outputs": lambda p, out, b: F.kl_div(
         out, out.sin().softmax(-1), reduction="batchmean"
     ),
+    "with no gradient": lambda p, out, b: out.mean() + out.detach().sin().mean(),
     "l1": lambda p, out, b: F.l1_loss(out, b["soft"]),
     "huber": lambda p, out, b: F.huber_loss(out, b["soft"]),
     "binary": lambda p, out, b: F.binary_cross_entropy_with_logits(out, b["soft"]),
@@ -170,6 +180,9 @@ PENALTIES = {
     "orthogonality": lambda p, out, b: (p["outer"].T @ p["outer"] - torch.eye(CLASSES)).square().mean(),
     "along a direction": lambda p, out, b: (p["outer"] @ DIRECTION).norm(),
     "mean along a direction": lambda p, out, b: (p["outer"] @ DIRECTION).square().mean(),
+    "mean of a product": lambda p, out, b: (p["outer"] @ START.T).square().mean(),
+    "mean of some rows": lambda p, out, b: p["inner"][torch.tensor([0, 2])].square().mean(),
+    "mean of some embeddings": lambda p, out, b: F.embedding(torch.tensor([1]), p["inner"]).mean(),
     "the large ones": lambda p, out, b: p["inner"][p["inner"] > 0].sum(),
     "a constant": lambda p, out, b: 3.0,
 }
@@ -181,6 +194,9 @@ OTHERS = {
     "sum of rows' means": lambda p, out, b: out.square().mean((1, 2)).sum(),
     "mean of sums over rows": lambda p, out, b: out.square().sum(0).mean(),
     "times the rows": lambda p, out, b: out.square().mean() * len(out),
+    "times a share of the rows": lambda p, out, b: 0.3 * len(out) * out.square().mean(),
+    "a penalty by a share of the rows": lambda p, out, b: out.mean() + 0.3 / len(out) * p["inner"].norm(),
+    "a sum with no gradient": lambda p, out, b: out.mean() + out.detach().sum(),
     "times the tokens": lambda p, out, b: ce(out, b) * tokens(b),
     "a sum over rows": lambda p, out, b: sum(row.square().mean() for row in out),
     "a penalty by the rows": lambda p, out, b: out.mean() + p["inner"].norm() / len(out),

@@ -72,6 +72,62 @@ def test_any_other_scalar_is_refused_with_the_line_to_write(name, cut):
     assert all("ps.Mean(total, count)" in text and "ps.Sum(total)" in text for text in found)
 
 
+@pytest.mark.parametrize("name", [name for name in OTHERS if "rows" in name or "gradient" in name])
+def test_a_stage_is_held_to_the_same(name):
+    found = refusals(OTHERS[name], Cut((4,), 2, schedule="1f1b", is_early=True), batch_of(4, is_padded=False))
+    assert ["ps.Sum(total)" in text for text in found] == [True, True]
+
+
+@each_cut
+def test_a_mean_with_no_gradient_must_go_with_the_others(cut):
+    assert not refusals(lambda p, out, b: ce(out, b) + ce(out.detach().sin(), b), cut, calls=2)
+    assert len(refusals(lambda p, out, b: ce(out, b) + out.detach().mean(), cut)) == 2
+
+
+def test_a_scaled_mean_is_called_again_only_once_and_its_factor_may_change():
+    calls = []
+
+    def loss_fn(p, batch):
+        calls.append(batch)
+        return batch["factor"] * (p["w"] * batch["x"]).mean()
+
+    grad_fn = ps.value_and_grad(loss_fn, microbatches=2)
+    for n in 2, 3, 4:
+        assert_close(grad_fn({"w": t(1)}, {"x": t(*[1] * n), "factor": t(n)[0]})[1], {"w": t(n)})
+    assert len(calls) == 3 * 2 + 1
+
+
+def test_a_factor_that_each_call_draws_is_not_taken_for_the_rows():
+    def run(backend):
+        factors = iter([0.3, 0.5, 0.7, 0.9])
+        loss_fn = lambda p, x: next(factors) * (p["w"] * x).mean()  # noqa: E731
+        return ps.value_and_grad(loss_fn, backend)({"w": t(1)}, t(1, 3))[1]["w"]
+
+    assert_close(simulate(run, 2), [t(0.6)] * 2)
+
+
+def test_a_loss_that_calls_a_sharded_teacher_is_not_called_again_by_one_rank():
+    def run(backend):
+        teacher = ps.shard({"w": t(3, 3)}, backend, zero=3)
+        predict = ps.with_weights(lambda p, x: p["w"].mean() * x, backend)
+        loss_fn = lambda p, x: 2 * F.mse_loss(p["w"] * x, predict(teacher, x))  # noqa: E731
+        return ps.value_and_grad(loss_fn, backend)({"w": t(1)}, t(*[1] * (2 + backend.rank)))[1]["w"]
+
+    assert_close(simulate(run, 2), [t(-8)] * 2)
+
+
+def test_a_sum_of_constants_is_not_taken_for_rows_in_training():
+    constants = t(1, 2)
+    grad_fn = ps.value_and_grad(lambda p, x: (p["w"] * x).mean() + constants.sum(), microbatches=2)
+    assert_close(grad_fn({"w": t(1)}, t(1, 2, 6)), (t(6)[0], {"w": t(3)}))
+
+
+def test_a_compiled_mean_is_refused_with_what_to_write():
+    compiled = torch.compile(lambda x: x.square().mean(), backend="aot_eager", dynamic=True)
+    found = refusals(lambda p, out, b: compiled(out), Cut((4,)))
+    assert ["outside torch.compile" in text for text in found] == [True, True]
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_anything_goes_where_nothing_cuts_the_batch(name):
     assert not refusals(OTHERS[name], Cut((3,), 1))
@@ -229,7 +285,7 @@ def test_a_compiled_model_is_no_obstacle():
 
 @st.composite
 def cases(draw):
-    """A cut, and a loss's terms with their factors."""
+    """A cut, a loss's terms with their factors, and the only rows that use one part of the model."""
     rows = draw(st.lists(st.integers(0, 4), min_size=1, max_size=3).filter(lambda rows: sum(rows) > 2))
     schedule = draw(st.sampled_from([None, None, "1f1b", "zb_h1"]))
     cut = Cut(tuple(rows), draw(st.integers(1, 3)), draw(st.integers(0, 3)), schedule, draw(st.booleans()))
@@ -239,12 +295,8 @@ def cases(draw):
     extra = draw(st.lists(st.sampled_from(sorted(MEANS | OTHERS)), max_size=1))
     factors = st.sampled_from([1, -1, 2, 0.5, 0.001])
     terms = [(draw(factors), name) for name in draw(st.permutations(names + extra))]
-    # Only a second call shows that these follow the rows, and a stage is not called again.
-    cut = cut._replace(
-        is_early=cut.is_early
-        and not {"times the rows", "a penalty by the rows", "times the tokens", "a sum over rows"} & {*extra}
-    )
-    return cut, terms, not extra, draw(st.integers(0, 99)), draw(st.booleans())
+    users = draw(st.sets(st.integers(0, sum(rows) - 1), max_size=2))
+    return cut, terms, users, not extra, draw(st.integers(0, 99)), draw(st.booleans())
 
 
 def test_any_loss_in_any_layout_is_right_or_refused_and_torchs_means_are_never_refused():
@@ -253,11 +305,14 @@ def test_any_loss_in_any_layout_is_right_or_refused_and_torchs_means_are_never_r
     @settings(max_examples=max(60, settings().max_examples))
     @given(cases())
     def check(case):
-        cut, terms, is_promised, seed, is_padded = case
+        cut, terms, users, is_promised, seed, is_padded = case
         batch, known = batch_of(sum(cut.rows), seed, is_padded), MEANS | PENALTIES | OTHERS
         batch["y"][-1, 0] = 0  # Something is counted.
+        batch["uses"] = torch.tensor([row in users for row in range(sum(cut.rows))])
 
         def loss(p, out, b):
+            if b["uses"].any():
+                out = out + p["log_scale"] * b["uses"][:, None, None] * out.sin()
             return sum(factor * known[name](p, out, b) for factor, name in terms)
 
         found = refusals(loss, cut, batch)
@@ -266,6 +321,25 @@ def test_any_loss_in_any_layout_is_right_or_refused_and_torchs_means_are_never_r
 
     check()
     assert min(tally[True, False], tally[False, False], tally[False, True]) > 0, tally
+
+
+def test_a_split_model_keeps_the_weights_of_its_l1_loss():
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            return F.l1_loss(super().forward(x), x, weight=x.abs())
+
+    model, x = Model(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), torch.randn(4, 2)
+    (loss := model(x)).backward()
+    apply, params = ps.functional(model)
+    stages = ps.split(apply, at="1", example=x)
+
+    def run(backend):
+        schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=2)
+        pipe = ps.pipeline(stages, lambda y, _: y, schedule, backend)
+        value, grads = pipe.value_and_grad(ps.shard(params, backend, placement=pipe.param_placement), x)
+        return value, dict(ps.unshard(grads, backend))
+
+    assert_close(simulate(run, 2)[0], (loss.detach(), {name: p.grad for name, p in model.named_parameters()}))
 
 
 def test_a_hugging_face_loss_on_padded_rows():
