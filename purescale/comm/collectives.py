@@ -12,6 +12,7 @@ from purescale.comm.differentiable import linear_map
 from purescale.comm.group import Group, Handle
 from purescale.comm.scope import LOSS_SCOPE
 from purescale.trees.private import untransformed
+from purescale.trees.unreached import unmarked
 
 # The result's buffer, and the call that is filling it.
 Started = tuple[Tensor, Handle[None]]
@@ -19,8 +20,8 @@ Start = Callable[[Tensor], Started]
 
 
 def fresh(x: Tensor) -> Tensor:
-    """A contiguous copy of `x`, outside any graph."""
-    return x.detach().clone(memory_format=torch.contiguous_format)
+    """A contiguous copy of `x`, outside any graph. It loses the mark of an unreached gradient."""
+    return unmarked(x).detach().clone(memory_format=torch.contiguous_format)
 
 
 def all_reduce(group: Group, x: Tensor) -> Handle[Tensor]:

@@ -41,3 +41,13 @@ def test_counts_on_the_gpu_and_a_condition_that_differs():
         loss_fn(expected, (x, head)).backward()
         reference.step()
     torch.testing.assert_close(launch(run), [expected] * 2)
+
+
+def test_an_unreached_gradient_that_is_summed_by_hand_counts():
+    def run(backend):
+        params = {name: torch.ones(2, device=backend.device) for name in "ab"}
+        _, grads = ps.value_and_grad(lambda p, x: (p["ab"[backend.rank]] * x).mean())(params, torch.ones(2))
+        opt, total = ps.optim.sgd(1.0), {name: backend.all_reduce(grads[name]) for name in "ab"}
+        return [weight.tolist() for weight in ps.step(opt, params, opt.init(params), total)[0].values()]
+
+    assert launch(run) == [[[0.5, 0.5]] * 2] * 2
