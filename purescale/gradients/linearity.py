@@ -117,7 +117,7 @@ class LinearityWatch(OperatorMode):
     ) -> Any:
         result = operator(*args, **(kwargs or {}))
         name = operator.overloadpacket.__name__.strip("_")
-        operands: Any = args, kwargs
+        operands: Any = args, {key: x for key, x in (kwargs or {}).items() if key != "out"}
         held = [self._get(x) for x in optree.tree_leaves(operands) if isinstance(x, Tensor)]
         what = _result_of(name, held, args)
         if isinstance(result, Tensor) and what is not None:
