@@ -7,7 +7,7 @@ EMULATOR := $(BIN)/python -m tests.emulated_gpu $(if $(REQUIRE_EMULATOR),,--or-s
 # Each launch of ranks starts a fresh Python, which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: hunt faults installs demo test test-emulated test-gpu waits kills reference lint bench bench-full bench-gate
+.PHONY: hunt faults installs demo test test-emulated test-gpu sweeps waits kills reference lint bench bench-full bench-gate
 
 demo: .venv/runtime
 	$(BIN)/purescale train
@@ -17,10 +17,14 @@ test: .venv/dev
 	$(MAKE) --no-print-directory test-emulated
 
 test-emulated: .venv/dev
-	$(EMULATOR) $(BIN)/python -m pytest -m gpu -n 2 --dist worksteal tests/gpu
+	$(EMULATOR) $(BIN)/python -m pytest -m "gpu and not exhaustive" -n 2 --dist worksteal tests/gpu
 
 test-gpu: .venv/dev
 	$(BIN)/python -m pytest -m gpu -rs tests/gpu
+
+sweeps: .venv/dev
+	$(BIN)/python -m pytest -m exhaustive -n 2 --dist worksteal
+	$(EMULATOR) $(BIN)/python -m pytest -m "gpu and exhaustive" tests/gpu
 
 waits: .venv/dev
 	$(BIN)/python -m tests.emulated_gpu $(BIN)/python -m tests.gpu.remove_waits

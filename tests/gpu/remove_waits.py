@@ -64,7 +64,17 @@ def removals():
 
 
 def first_failure(copy):
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-xq", "--tb=no", "--timeout=90", *QUICKEST_FIRST]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-m",
+        "gpu and not exhaustive",
+        "-xq",
+        "--tb=no",
+        "--timeout=90",
+        *QUICKEST_FIRST,
+    ]
     paths = os.pathsep.join([str(copy), os.environ["PYTHONPATH"]])
     ended = subprocess.run(
         command, cwd=copy, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True

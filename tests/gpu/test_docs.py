@@ -30,7 +30,20 @@ def test_the_docs_examples(page, launches_on_gpus, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("launches_on_gpus", ["simulated"], indirect=True)
 @pytest.mark.parametrize(
-    "name", ["lora", "per_example_clipping", "meta_learning", "ema_on_real_processes", "own_optimizer"]
+    "name",
+    [
+        pytest.param("lora", marks=pytest.mark.exhaustive),
+        "per_example_clipping",
+        "meta_learning",
+        "ema_on_real_processes",
+        "own_optimizer",
+    ],
 )
 def test_the_example_scripts(name, launches_on_gpus, run):  # noqa: F811
     getattr(test_examples, f"test_{name}")(run)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launches_on_gpus", ["simulated"], indirect=True)
+def test_the_summarising_example(launches_on_gpus, run, tmp_path):  # noqa: F811
+    test_examples.test_summarise(run, tmp_path)

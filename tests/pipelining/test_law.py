@@ -44,7 +44,10 @@ def padded(stages, schedule):
 
 
 @each_kind
-def test_named_kinds_at_every_size(kind):
+@pytest.mark.parametrize(
+    "counts", [(1, 4, 7), pytest.param((2, 3, 5, 6, 8, 9), marks=pytest.mark.exhaustive)]
+)
+def test_named_kinds_at_every_size(kind, counts):
     def run(backend, schedules, stages, params, expected):
         pipes = [ps.pipeline(stages, masked_error, schedule, backend) for schedule in schedules]
         placed = ps.shard(params, backend, placement=pipes[0].param_placement)
@@ -57,7 +60,7 @@ def test_named_kinds_at_every_size(kind):
 
     batch = rows(11)
     for devices in range(1, 5):
-        schedules = [ps.schedule_microbatches(kind, devices=devices, microbatches=n) for n in range(1, 10)]
+        schedules = [ps.schedule_microbatches(kind, devices=devices, microbatches=n) for n in counts]
         stages, params = layers(schedules[0].stages, tied=True)
         expected = flat(*in_one_process(stages, masked_error, params, batch))
         ps.launch(run, schedules, stages, params, expected, ranks=devices, engine="simulated")

@@ -137,7 +137,7 @@ def pretrained(name):
     return (case, module, values), in_one_process(case, module, values, steps=1)
 
 
-@pytest.mark.parametrize("zero", range(4))
+@pytest.mark.parametrize("zero", [*(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3)), 3])
 @pytest.mark.parametrize("name", zoo.HUB, scope="module")
 def test_hub_models_equal_one_process(name, zero):
     job, expected = pretrained(name)
