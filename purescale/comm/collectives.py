@@ -21,7 +21,8 @@ Start = Callable[[Tensor], Started]
 
 def fresh(x: Tensor) -> Tensor:
     """A contiguous copy of `x`, outside any graph. It loses the mark of an unreached gradient."""
-    return unmarked(x).detach().clone(memory_format=torch.contiguous_format)
+    plain: Tensor = unmarked(x)
+    return plain.detach().clone(memory_format=torch.contiguous_format)
 
 
 def all_reduce(group: Group, x: Tensor) -> Handle[Tensor]:
