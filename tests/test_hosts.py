@@ -1,12 +1,12 @@
 """Two torchrun nodes of two ranks train and save. A rank dies, and the restart resumes in another layout."""
 
-import socket
 from contextlib import ExitStack
 
 import cloudpickle
 
 import purescale as ps
 from tests.comm.test_launching import pytestmark, python  # noqa: F401
+from tests.helpers import free_port
 from tests.jobs import Job, Plan, Referee
 
 NODE = """
@@ -41,8 +41,7 @@ def test_two_nodes_train_save_and_resume_after_a_restart(tmp_path):
     ]
     (tmp_path / "job").write_bytes(cloudpickle.dumps((job, plans)))
     (tmp_path / "node.py").write_text(NODE)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = f"--nnodes=2 --nproc-per-node=2 --max-restarts=3 --master-addr=127.0.0.1 --master-port={port}"
     command = ["-m", "torch.distributed.run", *flags.split()]
     with ExitStack() as stack:

@@ -3,13 +3,13 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import purescale as ps
+from tests.helpers import free_port
 
 TRAIN = ["-m", "purescale", "train"]
 TINY = ["--width", "16", "--layers", "1", "--batch", "4", "--length", "8", "--device", "cpu"]
@@ -59,8 +59,7 @@ def test_when_one_host_is_preempted_all_save_and_exit_as_unfinished(tmp_path):
         env = os.environ | job | {"LOCAL_RANK": "0"}
         return started(*TRAIN, *TINY, "--steps", 10**6, "--checkpoint", tmp_path, env=env)
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     with host(0) as first, host(1) as second:
         read_until(first, "step 10/")
         second.terminate()

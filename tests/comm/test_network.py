@@ -17,14 +17,10 @@ import torch.distributed as dist
 import purescale as ps
 from purescale.comm import network
 from tests.comm.test_launching import listening_addresses, pytestmark  # noqa: F401
+from tests.helpers import free_port
 
 NAMES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 PATIENCE = timedelta(seconds=60)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def connect_anew(backend, host, port, **more):

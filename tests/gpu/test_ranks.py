@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch
 import purescale as ps
 from purescale.cli import main
 from tests.gpu.helpers import launch, python
+from tests.helpers import free_port
 from tests.test_docs import EXAMPLE, ROOT
 
 pytestmark = pytest.mark.gpu
@@ -58,8 +58,7 @@ ps.launch(print, ranks=2, device="cuda")
 
 @pytest.mark.parametrize("device", [None, "cuda"])
 def test_a_task_that_sees_one_gpu_takes_it_whatever_its_local_rank(device):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     task = {
         "RANK": "0",
         "WORLD_SIZE": "1",
