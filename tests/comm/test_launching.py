@@ -172,6 +172,7 @@ def run(backend):
         time.sleep(0.01)
     return "saved"
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for a job in the background.
 print(ps.launch(run, ranks=2, device="cpu"))
 """
 
