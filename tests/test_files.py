@@ -45,7 +45,6 @@ def test_whatever_takes_a_path_refuses_a_url_and_hides_its_secret(tmp_path, monk
     url = f"{scheme}://me:hunter2@bucket/0.json"
     schedule = ps.schedules.schedule_microbatches("1f1b", devices=1, microbatches=1)
     for call in (
-        lambda: ps.checkpoint.export("run", url),
         lambda: ps.save(Path(" iris.beep://me:hunter2@bucket"), {}, None, step=0),
         lambda: ps.checkpoint.read_fairscale_shards([url]),
         lambda: ps.checkpoint.read_fairscale_optimizer(url, {}),

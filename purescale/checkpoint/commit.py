@@ -19,6 +19,7 @@ from purescale.checkpoint.storage import (
     for_each,
     listdir,
     make_folder,
+    names_in,
     rename,
     sync_folder,
     written_whole,
@@ -116,7 +117,7 @@ def delete(folder: StepFolder) -> None:
 
 def clear_remains(directory: Place, folders: Sequence[StepFolder]) -> None:
     """Delete what killed runs left. What cannot be deleted is in nobody's way."""
-    for name in listdir(directory) if isinstance(directory, Path) or directory.exists() else ():
+    for name in names_in(directory):
         if _HIDDEN_FOLDER.fullmatch(name) and isinstance(directory, Path):
             shutil.rmtree(directory / name, ignore_errors=True)
         elif PROBE.fullmatch(name):

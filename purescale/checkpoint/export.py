@@ -1,30 +1,24 @@
 """A checkpoint's weights as whole tensors in safetensors files, named and indexed as transformers expects."""
 
 import json
-import math
 import re
-import shutil
-import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from purescale.checkpoint.data_files import StepReader, header_of, memory_of
+from purescale.checkpoint.data_files import StepReader, memory_of
 from purescale.checkpoint.formats.dcp_files import DcpReader
 from purescale.checkpoint.manifest import DTYPES, SAFETENSORS_TYPES, Manifest, StoredTensor
+from purescale.checkpoint.model_files import into_files, model_folder, weights_file
 from purescale.checkpoint.names import is_within, uncompiled
 from purescale.checkpoint.steps import read_step
-from purescale.checkpoint.storage import Location
-from purescale.files import durably, local_path, sync_folder
+from purescale.checkpoint.storage import Location, locate
+from purescale.files import local_path
 from purescale.trees.dtypes import cast_in_range, name_of
 
-INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
-_STAGING = re.compile(r"\.unfinished-[a-z0-9_]{8}")
-_PLAN = "moves.json"
 
 
 class _ExportedWeight(NamedTuple):
@@ -32,10 +26,6 @@ class _ExportedWeight(NamedTuple):
     source: str
     stored: StoredTensor
     dtype: torch.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.stored.shape) * self.dtype.itemsize
 
 
 def export(
@@ -49,14 +39,14 @@ def export(
     dtype: torch.dtype | None = None,
     config: Location | None = None,
     max_file_bytes: int = 50 * 10**9,
-) -> list[Path]:
+) -> list[Path | str]:
     """Write a checkpoint's model for `load_state_dict` and `from_pretrained`, and return the files.
 
     It runs in one process, and holds a few megabytes at a time. A tied weight is written under each name.
 
     Args:
         directory: The folder or URL that `save` was given, one step's, or torch.distributed.checkpoint's.
-        out: A local folder that holds no model yet.
+        out: A folder or URL that holds no model yet.
         step: By default the newest.
         parts: The entries of the saved tree to write, without their own names. By default "params", or
             else "model", and "buffers" if it was saved. "" is the whole tree.
@@ -78,15 +68,24 @@ def export(
     """
     if dtype is not None and not (dtype in SAFETENSORS_TYPES and dtype.is_floating_point and dtype.is_signed):
         raise ValueError(f"dtype must be a floating type such as torch.bfloat16, not {dtype!r}")
-    if max_file_bytes < 1:
-        raise ValueError(f"max_file_bytes must be positive, not {max_file_bytes}")
-    folder = local_path(out)
+    folder = locate(out)
 
-    def write(reader: StepReader) -> list[Path]:
-        weights = _without(exclude, _weights(reader.manifest, parts, dtype))
-        weights = weights if module is None else _fitted(weights, module)
-        shards = _into_files(weights, max_file_bytes)
-        return _write(reader, shards, _config(reader.manifest, config, dtype) | _index(shards), folder)
+    def write(reader: StepReader) -> list[Path | str]:
+        chosen = _without(exclude, _weights(reader.manifest, parts, dtype))
+        weights = {x.name: x for x in (chosen if module is None else _fitted(chosen, module))}
+        _require_storable(reader.manifest, list(weights.values()))
+        metas = {k: torch.empty(x.stored.shape, dtype=x.dtype, device="meta") for k, x in weights.items()}
+        files, configs = into_files(metas, max_file_bytes), _config(reader.manifest, config, dtype)
+        if configs and (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != configs[CONFIG]:
+            raise ValueError(f"{folder / CONFIG} is in the way: delete it, or write to another folder")
+        with model_folder(folder, files, configs) as names:
+            for name, tensors in files.items():
+                with weights_file(folder / name, tensors) as file:
+                    for _, source, stored, target in map(weights.__getitem__, tensors):
+                        for block in reader.blocks(source, stored):
+                            rounded = cast_in_range(block, target, repr(source))
+                            file.write(memory_of(rounded))
+        return [folder / name if isinstance(folder, Path) else str(folder / name) for name in names]
 
     return read_step(directory, None, step, write, DcpReader)[0]
 
@@ -148,30 +147,16 @@ def _fitted(weights: list[_ExportedWeight], module: torch.nn.Module) -> list[_Ex
     return fitted
 
 
-def _into_files(weights: list[_ExportedWeight], limit: int) -> dict[str, list[_ExportedWeight]]:
+def _require_storable(manifest: Manifest, weights: list[_ExportedWeight]) -> None:
     if not weights:
         raise ValueError("there is no tensor to export")
-    groups: list[list[_ExportedWeight]] = []
-    room = -1
     for weight in weights:
-        if weight.size > room:
-            groups.append([])
-            room = limit
-        groups[-1].append(weight)
-        room -= weight.size
-    if len(groups) == 1:
-        return {"model.safetensors": groups[0]}
-    return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
-
-
-def _index(shards: Mapping[str, list[_ExportedWeight]]) -> dict[str, bytes]:
-    if len(shards) == 1:
-        return {}
-    index = {
-        "metadata": {"total_size": sum(weight.size for weights in shards.values() for weight in weights)},
-        "weight_map": {weight.name: file for file, weights in shards.items() for weight in weights},
-    }
-    return {INDEX: json.dumps(index, indent=2).encode()}
+        if len(manifest.by_name[weight.source].copies) > 1:
+            raise ValueError(f"{weight.source!r} differs by rank, so no one value is the model's: exclude it")
+        if weight.dtype not in SAFETENSORS_TYPES:
+            raise ValueError(f"{weight.source!r} is {weight.dtype}, which safetensors lacks: exclude it")
+        if weight.name == "__metadata__":
+            raise ValueError(f"safetensors reserves the name of {weight.source!r}: exclude it")
 
 
 def _config(manifest: Manifest, path: Location | None, dtype: torch.dtype | None) -> dict[str, bytes]:
@@ -203,66 +188,3 @@ def _retyped(config: Any, dtype: torch.dtype) -> Any:
         if DTYPES.get(str(config[key]), torch.bool).is_floating_point:
             retyped[key] = name_of(dtype)
     return retyped
-
-
-def _write(
-    reader: StepReader, shards: Mapping[str, list[_ExportedWeight]], texts: Mapping[str, bytes], out: Path
-) -> list[Path]:
-    for weight in (weight for weights in shards.values() for weight in weights):
-        if len(reader.manifest.by_name[weight.source].copies) > 1:
-            raise ValueError(f"{weight.source!r} differs by rank, so no one value is the model's: exclude it")
-        if weight.dtype not in SAFETENSORS_TYPES:
-            raise ValueError(f"{weight.source!r} is {weight.dtype}, which safetensors lacks: exclude it")
-        if weight.name == "__metadata__":
-            raise ValueError(f"safetensors reserves the name of {weight.source!r}: exclude it")
-    for remains in out.glob(".unfinished-*"):
-        if _STAGING.fullmatch(remains.name):
-            _clear(remains)
-    # Of two models in one folder, from_pretrained might read the old one.
-    for path in (*out.glob("model*.safetensors*"), *(out / name for name in texts)):
-        if path.exists():
-            raise ValueError(f"{path} is in the way: delete it, or export to another folder")
-    out.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=out))
-    # The file that a loader looks for comes last.
-    order = sorted((*shards, *texts), key=lambda name: name in (INDEX, "model.safetensors"))
-    try:
-        for name, weights in shards.items():
-            _write_weights(reader, sorted(weights, key=lambda w: -w.dtype.itemsize), staging / name)
-        for name, text in texts.items():
-            with durably(staging / name) as file:
-                file.write(text)
-        with durably(staging / _PLAN) as file:
-            file.write(json.dumps({name: _stamp(staging / name) for name in order}).encode())
-        for name in order:
-            (staging / name).rename(out / name)
-    finally:
-        _clear(staging)
-    sync_folder(out)
-    return [out / name for name in (*shards, *texts)]
-
-
-def _clear(staging: Path) -> None:
-    """Delete a staging folder; and the files that were moved out of it, unless all were."""
-    with suppress(OSError, ValueError):
-        moves = json.loads((staging / _PLAN).read_bytes())
-        if (staging / list(moves)[-1]).exists():
-            for path in staging.parent.iterdir():
-                if path.name in moves and _stamp(path) == moves[path.name]:
-                    path.unlink()
-    shutil.rmtree(staging, ignore_errors=True)
-
-
-def _stamp(path: Path) -> list[int]:
-    """Tells a file that was moved from one of the user's with its name."""
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _write_weights(reader: StepReader, weights: list[_ExportedWeight], path: Path) -> None:
-    with durably(path) as file:
-        file.write(header_of((weight.name, weight.dtype, weight.stored.shape) for weight in weights))
-        for weight in weights:
-            for block in reader.blocks(weight.source, weight.stored):
-                rounded = cast_in_range(block, weight.dtype, repr(weight.source))
-                file.write(memory_of(rounded))

@@ -121,7 +121,7 @@ Place: TypeAlias = Path | Url
 
 def locate(directory: Location) -> Place:
     """The place that a user named."""
-    text = os.fspath(directory)
+    text = directory.whole if isinstance(directory, files.Censored) else os.fspath(directory)
     if not (url := _URL.fullmatch(text)) or "::" in url["rest"]:
         return files.local_path(text)
     scheme, login, rest, query = url.groups("")
@@ -160,6 +160,13 @@ def reported(shown: str, secrets: Iterable[str]) -> Iterator[None]:
 
 def listdir(folder: Place) -> list[str]:
     return folder.listdir() if isinstance(folder, Url) else os.listdir(folder)
+
+
+def names_in(folder: Place) -> list[str]:
+    """None, if there is no such folder yet."""
+    with suppress(FileNotFoundError):
+        return listdir(folder)
+    return []
 
 
 def listings_below(folder: Place) -> dict[str, list[str]]:

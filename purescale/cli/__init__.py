@@ -48,8 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_flags(command)
         command.set_defaults(run=run)
     try:
+        words = sys.argv[1:] if arguments is None else arguments
         # argparse repeats a bad argument, password and all.
-        flags = parser.parse_args(list(map(without_secret, sys.argv[1:] if arguments is None else arguments)))
+        words = [x for word in words for x in word.split("=", word.startswith("--") and "://" in word)]
+        flags = parser.parse_args(list(map(without_secret, words)))
         vars(flags).pop("run")(flags)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `purescale list run | head`. Python would flush again as it ends.

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import purescale as ps
+from purescale.checkpoint.storage import Place, locate
 from purescale.cli.job import Job, as_flags
 from purescale.comm.agreement import on_first_rank
 from purescale.models import Text
@@ -44,7 +45,7 @@ class Checkpoints:
         folder, mesh, step = self._job.checkpoint, self._mesh, 0
         if folder is None:
             return params, state, 0
-        on_first_rank(mesh, lambda: _lock(folder, stack))
+        on_first_rank(mesh, lambda: _lock(locate(folder), stack))
         self._best = self._loss_of(params)  # The newest checkpoint may itself be ruined.
         if ps.latest_step(folder, mesh) is not None:
             self._compare(ps.restore(folder, {"settings": self._settings}, mesh)[0]["settings"])
@@ -106,8 +107,10 @@ def by_content(text: Text) -> str:
     return f"(a text with the checksum {zlib.crc32(text.training.numpy().data):08x})"
 
 
-def _lock(folder: Path, stack: ExitStack) -> None:
+def _lock(folder: Place, stack: ExitStack) -> None:
     """Keep a second job out while this one lives: with the same model, no save could tell them apart."""
+    if not isinstance(folder, Path):
+        return
     with suppress(OSError):  # Not every file system has locks, and a bad folder is reported later.
         folder.mkdir(parents=True, exist_ok=True)
         stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))

@@ -6,25 +6,18 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from purescale.cli.flags import gigabytes, index, path
-from purescale.files import Censored
 from purescale.schedules.chart import printable
 
 
-def path_or_url(text: str) -> str:
-    return text.whole if isinstance(text, Censored) else text
-
-
 def _add_source(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "directory", type=path_or_url, help="the folder or URL of checkpoints, or of one step"
-    )
+    parser.add_argument("directory", help="the folder or URL of checkpoints, or of one step")
     parser.add_argument("--step", type=index, metavar="N", help="by default the newest")
 
 
 def add_export_flags(parser: ArgumentParser) -> None:
     _add_source(parser)
     flag = parser.add_argument
-    flag("out", type=path, help="the folder to write the model to")
+    flag("out", help="the folder or URL to write the model to")
     flag(
         "--part",
         action="append",

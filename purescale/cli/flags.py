@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from purescale.files import local_path
+from purescale.files import Censored, local_path
 
 Number = TypeVar("Number", int, float)
 
@@ -39,6 +39,11 @@ def path(text: str, suffixes: tuple[str, ...] = ()) -> Path:
     if suffixes and file.suffix.lower() not in suffixes:
         raise ArgumentTypeError(f"needs a file that ends in {' or '.join(suffixes)}, not {file}")
     return file
+
+
+def location(text: str) -> Path | str:
+    """A folder, or a URL that prints without its secrets."""
+    return text if isinstance(text, Censored) else path(text)
 
 
 def times(text: str) -> float | list[float]:

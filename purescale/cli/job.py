@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from purescale.cli.flags import count, index, path, positive
+from purescale.cli.flags import count, index, location, path, positive
 from purescale.schedules import KINDS, Schedule, schedule_microbatches
 
 WEIGHTS = ("naive", "stash", "spectrain", "xpipe", "predict")
@@ -62,7 +62,7 @@ class Job:
     device: str | None = _layout("cpu, cuda, or one GPU to share, such as cuda:0")
     timeout: float = _layout("to wait for a rank", type=positive, default=600, metavar="SECONDS")
 
-    checkpoint: Path | None = _saving("resume from this folder, and save to it", type=path, metavar="DIR")
+    checkpoint: Path | str | None = _saving("resume from here, and save to it", type=location, metavar="DIR")
     save_every: int | None = _saving("steps between saves, besides the last", type=count, metavar="N")
     keep: int | None = _saving("how many checkpoints stay (default: all)", type=count, metavar="N")
 

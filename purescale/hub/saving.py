@@ -1,8 +1,8 @@
 """`save_pretrained`: from sharded weights to a folder in the hub's layout, a parameter at a time."""
 
 import copy
-import json
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -12,11 +12,11 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.data_files import header_of, memory_of
-from purescale.checkpoint.export import INDEX
+from purescale.checkpoint.data_files import memory_of
+from purescale.checkpoint.model_files import into_files, model_folder, weights_file
+from purescale.checkpoint.storage import locate
 from purescale.comm.agreement import raising_together
 from purescale.comm.backend import Backend
-from purescale.files import local_path, written_whole
 from purescale.hub.conversions import as_stored, saved_together
 from purescale.hub.private import never_saved, transformers
 from purescale.layout.sharded import Sharded, describe, take_part
@@ -43,7 +43,7 @@ def save_pretrained(
     comes last.
 
     Args:
-        folder: One that holds no model yet.
+        folder: A folder or URL that holds no model yet.
         apply: That of a transformers model.
         params: Its parameters, in any layout.
         backend: The one that they are sharded over.
@@ -67,21 +67,21 @@ def save_pretrained(
         return together(lambda: None if backend and backend.rank else work(*args))
 
     plan: _SavePlan = together(partial(_SavePlan, apply, params, buffers, dtype, max_file_bytes))
-    out = local_path(folder)
-    on_writer(_write_configs, plan.model, out)
+    out, configs = on_writer(locate, folder), on_writer(_configs, plan.model)
     group: list[str] = []
     ready: dict[str, Tensor] = {}
-    for name, keys in plan.files.items():
-        with ExitStack() as stack:
-            file = on_writer(_begin, stack, out / name, {key: plan.stored[key] for key in keys})
-            for key in keys:
-                if plan.groups[key] is not group:
-                    group, ready = plan.groups[key], {}
-                    ready = on_writer(plan.convert, group, _gathered(params, plan.paths(group), backend))
-                on_writer(_append, file, ready, key)
-            on_writer(stack.close)
-    if len(plan.files) > 1:
-        on_writer(_write_index, plan, out)
+    with ExitStack() as whole:
+        on_writer(whole.enter_context, model_folder(out, plan.files, configs))
+        for name, tensors in plan.files.items():
+            with ExitStack() as stack:
+                file = on_writer(stack.enter_context, out and weights_file(out / name, tensors))
+                for key in tensors:
+                    if plan.groups[key] is not group:
+                        group, ready = plan.groups[key], {}
+                        ready = on_writer(plan.convert, group, _gathered(params, plan.paths(group), backend))
+                    on_writer(_append, file, ready, key)
+                on_writer(stack.close)
+        on_writer(whole.close)
 
 
 class _SavePlan:
@@ -120,8 +120,7 @@ class _SavePlan:
         self.groups = {key: group for group in groups for key in self.convert(group, metas)}
         if strays := whole.keys() ^ self.groups.keys():
             raise ValueError(f"{min(strays)!r} cannot be written alone: use ps.unshard and apply.bind")
-        self.stored = {key: whole[key] for key in self.groups}
-        self.files = _into_files(self.stored, max_file_bytes)
+        self.files = into_files({key: whole[key] for key in self.groups}, max_file_bytes)
         floating = next(path for path in outline.paths if path not in outline.structure.full_precision)
         self.model.config = _saved_config(self.model, dtype or outline.dtype(floating))
 
@@ -142,18 +141,6 @@ class _SavePlan:
         return value
 
 
-def _into_files(tensors: dict[str, Tensor], limit: int) -> dict[str, list[str]]:
-    from huggingface_hub import split_state_dict_into_shards_factory
-
-    widest_first = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))  # For alignment.
-    return split_state_dict_into_shards_factory(
-        widest_first,
-        get_storage_size=lambda tensor: tensor.nbytes,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=limit,
-    ).filename_to_tensors
-
-
 def _saved_config(model: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -168,33 +155,16 @@ def _gathered(params: PyTree, paths: frozenset[str], backend: Backend | None) ->
     return params
 
 
-def _write_configs(model: Any, out: Path) -> None:
-    for path in (out / "model.safetensors", out / INDEX):
-        if path.exists():
-            raise ValueError(f"{path} is in the way: delete it, or save to another folder")
-    out.mkdir(parents=True, exist_ok=True)
-    if model.is_remote_code():
-        transformers("dynamic_module_utils").custom_object_save(model, out, config=model.config)
-    model.config.save_pretrained(out)
-    if model.can_generate():
-        model.generation_config.save_pretrained(out)
-
-
-def _begin(stack: ExitStack, path: Path, tensors: Mapping[str, Tensor]) -> BinaryIO:
-    file = stack.enter_context(written_whole(path))
-    file.write(header_of((key, tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()))
-    return file
+def _configs(model: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        if model.is_remote_code():
+            transformers("dynamic_module_utils").custom_object_save(model, folder, config=model.config)
+        model.config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def _append(file: BinaryIO, tensors: Mapping[str, Tensor], key: str) -> None:
     dense = tensors[key].detach().cpu().contiguous()  # It must outlive the view of its memory.
     file.write(memory_of(dense))
-
-
-def _write_index(plan: _SavePlan, out: Path) -> None:
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in plan.stored.values())},
-        "weight_map": {key: name for name, keys in plan.files.items() for key in keys},
-    }
-    with written_whole(out / INDEX) as file:
-        file.write(json.dumps(index, indent=2).encode())

@@ -1,6 +1,7 @@
 """Checkpoints in object storage."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -163,10 +164,12 @@ def test_a_step_of_over_a_thousand_keys_is_restored_and_pruned(s3):
 
 
 def test_a_bucket_that_does_not_exist_is_named_and_not_made(s3):
+    save(None, 1, 1)
     for call in (
         lambda backend: ps.save("s3://absent/run", filled(1), backend, step=0),
         lambda backend: ps.latest_step("s3://absent/run", backend),
         lambda backend: ps.checkpoint.check_folder("s3://absent", backend),
+        lambda backend: ps.checkpoint.export(RUN, "s3://absent/model"),
         lambda backend: ps.checkpoint.write_dcp("s3://absent/run", filled(1), backend),
     ):
         assert_all_raise(call, 2, ValueError, "bucket that does not exist", "'absent'")
@@ -195,6 +198,65 @@ def test_credentials_in_a_url_reach_no_file_and_no_error(s3):
 def test_torchs_format_goes_to_a_bucket_and_back(s3):
     simulate(lambda b: ps.checkpoint.write_dcp(RUN, {"model": ps.shard(weights(), b)}, b), 2)
     assert_same(ps.checkpoint.read_dcp(RUN, {"model": weights(1)}), {"model": weights()})
+
+
+def download(s3, prefix, folder):
+    folder.mkdir()
+    for key, data in s3.objects().items():
+        if key.startswith(prefix):
+            (folder / key.removeprefix(prefix)).write_bytes(data)
+    return sorted(os.listdir(folder))
+
+
+def test_a_model_is_exported_to_a_bucket_and_a_failure_leaves_nothing(s3, tmp_path, capsys):
+    def export():
+        main(["export", RUN, "s3://me:hunter2@bucket/model", "--max-file-gb", "1e-8"])
+
+    ps.save(
+        RUN, {"params": (saved := {"a": torch.ones(2), "b": torch.zeros(2)}), "config": "{}"}, None, step=0
+    )
+    before, s3.refuses = s3.objects(), lambda: s3.requests[-1][0] == "PUT" and "2-of" in s3.requests[-1][1]
+    with pytest.raises(SystemExit, match="s3://bucket/model/model-00002"):
+        export()
+    assert s3.objects() == before
+    s3.refuses = lambda: False
+    export()
+    names = download(s3, "model/", out := tmp_path / "out")
+    assert sorted(capsys.readouterr().out.split()) == [f"s3://bucket/model/{name}" for name in names]
+    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert_same({name: load_file(out / file)[name] for name, file in index.items()}, saved)
+    with pytest.raises(SystemExit, match="in the way"):
+        export()
+
+
+def test_save_pretrained_writes_to_a_bucket(s3, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    apply, params = ps.functional(model)
+    simulate(lambda b: ps.save_pretrained(RUN, apply, ps.shard(params, b), b), 2)
+    assert download(s3, "run/", tmp_path / "out") == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+    assert_same(GPT2LMHeadModel.from_pretrained(tmp_path / "out").state_dict(), model.state_dict())
+    assert_all_raise(lambda b: ps.save_pretrained("s3://absent", apply, params, b), 2, ValueError, "'absent'")
+
+
+@exhaustive
+def test_the_train_command_resumes_from_a_bucket(s3):
+    def train(*flags):
+        tiny = ["--ranks", "2", "--width", "16", "--layers", "1", "--length", "8", "--batch", "4"]
+        command = [sys.executable, "-m", "purescale", "train", *tiny, "--keep", "1", *flags]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        assert "hunter2" not in result.stdout + result.stderr
+        return result.stdout
+
+    train("--checkpoint", RUN, "--steps", "2")
+    assert "Resumed at step 2" in train("--checkpoint=s3://me:hunter2@bucket/run", "--steps", "3")
+    assert {key.split("/")[1] for key in s3.objects()} == {"step-3"}
 
 
 def test_other_file_systems_serve_too_and_keep_spares_milestones(tmp_path):

@@ -273,6 +273,6 @@ def test_a_failed_save_raises_on_every_rank_and_leaves_no_model(saved, tmp_path)
         lambda backend: round_trip(backend, folder, tmp_path / "out", dtype=torch.float16)
     ):
         assert "'lm_head.weight'" in str(error)
-    assert sorted(path.suffix for path in (tmp_path / "out").iterdir()) == [".json", ".json"]
+    assert not list((tmp_path / "out").iterdir())
     with pytest.raises(TypeError, match="no transformers model"):
         ps.save_pretrained(tmp_path, *ps.functional(nn.Linear(1, 1)), None)

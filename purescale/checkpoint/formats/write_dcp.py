@@ -3,7 +3,6 @@
 import io
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +17,7 @@ from purescale.checkpoint.names import Claim, NamedTree, unpacked
 from purescale.checkpoint.save import with_lags_as_numbers
 from purescale.checkpoint.save_plan import agree_on_entries, claims_to_save, held_slices
 from purescale.checkpoint.steps import agreed, checked_backend
-from purescale.checkpoint.storage import Location, Place, for_each, listdir, make_folder, written_whole
+from purescale.checkpoint.storage import Location, Place, for_each, make_folder, names_in, written_whole
 from purescale.comm import Backend
 from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.layout.sharded import Sharded
@@ -162,9 +161,8 @@ def _file_of(rank: int) -> str:
 
 
 def _require_free(folder: Place) -> None:
-    with suppress(FileNotFoundError):
-        if {DCP_METADATA, MANIFEST}.intersection(listdir(folder)):
-            raise ValueError(f"{folder} holds a checkpoint already: delete it, or write to another folder")
+    if {DCP_METADATA, MANIFEST}.intersection(names_in(folder)):
+        raise ValueError(f"{folder} holds a checkpoint already: delete it, or write to another folder")
 
 
 def _write_metadata(
