@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from purescale.comm.deferred import Verdict
 from purescale.comm.group import CollectiveError
 from purescale.comm.scope import LOSS_SCOPE, refuse, requiring_dispatch
 from purescale.gradients.accumulation import WRONG_TYPE, LossAccumulator, Outcome, verdict_on
+from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch
 from purescale.gradients.closing import ClosingVote
 from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass, communicates
@@ -99,6 +100,7 @@ class LossCall:
     key: int | None = None
     loss_scale: Any = None
     buffers: PyTree = None
+    arguments: Arguments = field(default_factory=Arguments)
 
     def __post_init__(self) -> None:
         self.backend, self.rows, self.cache = self.space.backend, self.space.rows, self.objective.cache
@@ -117,13 +119,13 @@ class LossCall:
         first. So is one whose batch norm missed a rank with no rows, or in which autograd skipped a Function,
         and a call that wrongly took its batch to be cut as the last one was.
         """
-        note_role("weights", params)
+        note_role("weights", (params, others := self.arguments.trees))
         path, kind = self.path, (self.caller.differentiates, self.buffers is None, self.cache.counts_first)
         runs_empty = self.objective.is_scheduled or self.objective.run_empty or self._communicates()
         path.recall(*kind, may_skip_rows=not runs_empty)
         with self.draws:
             parts = self.cut(batch)  # Its vote travels while the weights are gathered.
-            session = Session(params, self.space, differentiate=self.caller.differentiates)
+            session = Session(params, self.space, others, differentiate=self.caller.differentiates)
             path.follow(session, parts, may_leave=self.buffers is None and not self.cache.counts_first)
             guesses = parts.agree().count > 1 and self.caller.differentiates
             try:
@@ -165,7 +167,11 @@ class LossCall:
         return CutBatch(batch, objective.microbatches, self.backend, last=last, **options)
 
     def _communicates(self) -> bool:
-        return self.cache.runs_empty or communicates(self.space.layout)
+        return self.cache.runs_empty or any(map(communicates, self.space.layouts))
+
+    def loss_fn(self, session: Session) -> Callable[..., Any]:
+        """The objective, for one microbatch, with the call's further arguments."""
+        return self.arguments.bound(self.objective.fn, session, self.backend.device)
 
     def accumulator(self, batch: CutBatch) -> LossAccumulator:
         options = self.objective.has_aux, self.loss_scale, self.true_counts, self.path
@@ -179,6 +185,7 @@ class LossCall:
         # Only the last stage learns whether the loss needs a trace.
         traces = not torch.is_grad_enabled() and (self.objective.is_scheduled or self.cache.needs_tracing)
         scope = MicrobatchPass(self.cache, self.rows, batch, index, traces=traces, stage=stage)
+        weights = [*weights, *session.other_weights] if session.other_weights else weights
         phase = session.phase(("F", stage), keep=self._alternates)
         autocast = mixed_precision(self.space.layout.precision, self.backend.device)
         dispatch = requiring_dispatch(self.space.layout.size("expert") > 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.comm.scope import needs_peers
 from purescale.gradients.accumulation import Outcome
+from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch, require_count
 from purescale.gradients.buffers import BufferUpdates, call_with_buffers, share_faults
 from purescale.gradients.calls import LossCall, Objective, calling
@@ -52,19 +53,22 @@ def value_and_grad(
     run_empty: bool = False,
     local_statistics: bool = False,
 ) -> "GradFn[Any]":
-    """Make `grad_fn(params, batch, *, key=None, loss_scale=None, buffers=None) -> loss, grads`.
+    """Make `grad_fn(params, batch, *args, key=None, loss_scale=None, buffers=None) -> loss, grads`.
 
     Every rank calls `grad_fn` with its own rows. The loss and gradients are those of the global batch, and
     `grads` is laid out like `params`. A parameter that no rank's loss reached has a gradient of zero,
     which `step` skips.
 
+    `args` go to `loss_fn` after the batch, uncut. A sharded tree among them, such as a teacher, reads like
+    the whole one and is gathered as its own level says. It gets no gradient, but gradients flow through it.
+
     Random draws differ by rank and microbatch, and an integer `key` fixes them. With `loss_scale`, the
     backward pass is scaled and the gradients come back unscaled. With `buffers`, the loss function is
-    `loss_fn(params, buffers, batch) -> loss, buffers`, and the result is `loss, grads, buffers`.
+    `loss_fn(params, buffers, batch, *args) -> loss, buffers`, and the result is `loss, grads, buffers`.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns a `Mean`, a `Sum`, or a scalar made of torch's own means and
-            of penalties on the weights. Where the batch is cut, any other scalar is refused.
+        loss_fn: `loss_fn(params, batch, *args)` returns a `Mean`, a `Sum`, or a scalar made of torch's own
+            means and of penalties on the weights. Where the batch is cut, any other scalar is refused.
         backend: The backend or mesh that the parameters were sharded on. With none, nothing communicates.
         microbatches: The number of parts that each rank cuts its batch into, unless it is a `Microbatches`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`; the result is then `(loss, aux), grads`. A `Mean` or
@@ -100,7 +104,7 @@ def evaluate(
     run_empty: bool = False,
     local_statistics: bool = False,
 ) -> "EvalFn[Any]":
-    """Make `eval_fn(params, batch, *, key=None, buffers=None) -> loss`: `value_and_grad`, less gradients.
+    """Make `eval_fn(params, batch, *args, key=None, buffers=None) -> loss`, which takes no gradients.
 
     Example:
         >>> eval_fn = ps.evaluate(lambda params, x: (params["w"] * x).mean(), microbatches=2)
@@ -118,10 +122,11 @@ class _OverBatch(OfWeights):
         self._objective = objective
 
     @needs_peers
-    def _run(self, params: PyTree, batch: PyTree, key: int | None, loss_scale: Any, buffers: PyTree) -> Any:
-        with calling(f"ps.{self._name}", params, self._spaces.values(), isinstance(self, GradFn)) as caller:
-            sharded, space = self._prepare(params)
-            call = LossCall(self._objective, space, caller, key, loss_scale, buffers)
+    def _run(self, params: PyTree, batch: PyTree, arguments: Arguments, *options: Any) -> Any:
+        trees, spaces = (params, arguments.trees), self._spaces.values()
+        with calling(f"ps.{self._name}", trees, spaces, isinstance(self, GradFn)) as caller:
+            sharded, space = self._prepare(params, arguments.layouts)
+            call = LossCall(self._objective, space, caller, *options, arguments=arguments)
             result = call.run(sharded, batch, _in_turn)
             has_plain_grads = caller.differentiates and sharded is not params
             return (result[0], as_plain(result[1]), *result[2:]) if has_plain_grads else result
@@ -132,16 +137,22 @@ class GradFn(_OverBatch, Generic[L]):
 
     @overload
     def __call__(
-        self, params: P, batch: Any, *, buffers: None = ..., **_: Unpack[_GradientOptions]
+        self, params: P, batch: Any, *args: Any, buffers: None = ..., **_: Unpack[_GradientOptions]
     ) -> tuple[L, P]: ...
     @overload
     def __call__(
-        self, params: P, batch: Any, *, buffers: B, **_: Unpack[_GradientOptions]
+        self, params: P, batch: Any, *args: Any, buffers: B, **_: Unpack[_GradientOptions]
     ) -> tuple[L, P, B]: ...
     def __call__(
-        self, params: Any, batch: Any, *, key: int | None = None, loss_scale: Any = None, buffers: Any = None
+        self,
+        params: Any,
+        batch: Any,
+        *args: Any,
+        key: int | None = None,
+        loss_scale: Any = None,
+        buffers: Any = None,
     ) -> Any:
-        return self._run(params, batch, key, loss_scale, buffers)
+        return self._run(params, batch, Arguments(*args), key, loss_scale, buffers)
 
 
 class EvalFn(_OverBatch, Generic[L]):
@@ -149,16 +160,22 @@ class EvalFn(_OverBatch, Generic[L]):
 
     @overload
     def __call__(
-        self, params: Any, batch: Any, *, buffers: None = ..., **_: Unpack[_GradientOptions]
+        self, params: Any, batch: Any, *args: Any, buffers: None = ..., **_: Unpack[_GradientOptions]
     ) -> L: ...
     @overload
     def __call__(
-        self, params: Any, batch: Any, *, buffers: B, **_: Unpack[_GradientOptions]
+        self, params: Any, batch: Any, *args: Any, buffers: B, **_: Unpack[_GradientOptions]
     ) -> tuple[L, B]: ...
     def __call__(
-        self, params: Any, batch: Any, *, key: int | None = None, loss_scale: Any = None, buffers: Any = None
+        self,
+        params: Any,
+        batch: Any,
+        *args: Any,
+        key: int | None = None,
+        loss_scale: Any = None,
+        buffers: Any = None,
     ) -> Any:
-        return self._run(params, batch, key, loss_scale, buffers)
+        return self._run(params, batch, Arguments(*args), key, loss_scale, buffers)
 
 
 def _in_turn(call: LossCall, session: Session, batch: CutBatch, backward: bool) -> tuple[Outcome, PyTree]:
@@ -172,7 +189,7 @@ def _in_turn(call: LossCall, session: Session, batch: CutBatch, backward: bool) 
         with call.forward(session, session.weights.values(), batch, index) as scope:
             if batch.runs_empty or not batch.is_empty(index):
                 tree, x = treespec.unflatten(weights), batch[index]  # A loss may write to its containers.
-                output, fn = call_with_buffers(call_on_rows, scope, call.objective.fn, tree, x, updates)
+                output, fn = call_with_buffers(call_on_rows, scope, call.loss_fn(session), tree, x, updates)
                 call.caller.refuse_lost_gradient(output, own=session.anchor)
                 total = accumulator.add(output, scope, fn, x)
                 del tree, x, output, fn

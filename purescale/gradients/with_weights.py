@@ -10,6 +10,7 @@ from torch import Tensor
 from purescale.comm.agreement import Difference, require_same
 from purescale.comm.backend import Backend
 from purescale.comm.scope import LOSS_SCOPE, needs_peers, refuse, requiring_dispatch
+from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch
 from purescale.gradients.calls import calling
 from purescale.gradients.closing import ClosingVote
@@ -20,7 +21,6 @@ from purescale.layout.sharded import Sharded, bucket_leaves
 from purescale.layout.unreached import as_gradients, unmarked, unused_in
 from purescale.modules.autocast import mixed_precision, outside_autocast
 from purescale.sharding.mesh import along, axes_of, lone_backend, require_fit, require_same_layout
-from purescale.trees.devices import to_device
 from purescale.trees.outline import Outline, PyTree, outline_of
 from purescale.zero.lazy_weights import materialise
 from purescale.zero.session import Session
@@ -44,28 +44,28 @@ class OfWeights:
         fn = getattr(self._fn, "func", self._fn)
         return f"{self._name}({getattr(fn, '__name__', type(fn).__name__)})"
 
-    def _prepare(self, params: PyTree) -> tuple[Sharded, Workspace]:
+    def _prepare(self, params: PyTree, others: tuple[ShardLayout, ...]) -> tuple[Sharded, Workspace]:
         if len(self._spaces) > _KEPT_LAYOUTS:
             del self._spaces[next(iter(self._spaces))]
         if isinstance(params, Sharded):
-            if (layout := params.layout) not in self._spaces:
+            if (key := (layout := params.layout, others)) not in self._spaces:
                 if layout.size("pipe") > 1:
                     raise ValueError(
                         "these parameters are placed on a pipeline; use the pipeline's own methods"
                     )
                 require_fit(layout, self._backend)
                 backend = self._backend or lone_backend(params.leaves, offload=layout.offload)
-                self._spaces[layout] = Workspace(layout, backend)
-            return params, self._spaces[layout]
+                self._spaces[key] = Workspace(layout, backend, others)
+            return params, self._spaces[key]
         nodes = optree.tree_leaves(params, is_leaf=lambda node: isinstance(node, Sharded))
         if not nodes or any(isinstance(node, Sharded) for node in nodes):
             raise TypeError(
                 "params must be a tree of tensors, or the result of one ps.shard call on them all"
             )
         (outline, tensors), backend = outline_of(params), self._backend or lone_backend(nodes)
-        if (key := (outline, backend.device)) not in self._spaces:
-            self._spaces[key] = Workspace(_plain_layout(outline, tensors, backend), backend)
-        return _as_sharded(self._spaces[key].layout, tensors), self._spaces[key]
+        if (form := (outline, backend.device, others)) not in self._spaces:
+            self._spaces[form] = Workspace(_plain_layout(outline, tensors, backend), backend, others)
+        return _as_sharded(self._spaces[form].layout, tensors), self._spaces[form]
 
 
 def _plain_layout(outline: Outline, tensors: dict[str, Tensor], backend: Backend) -> ShardLayout:
@@ -142,18 +142,19 @@ class WithWeights(OfWeights):
 
     @needs_peers
     def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        with calling("ps.with_weights", params, self._spaces.values(), differentiates=False) as caller:
-            params, space = self._prepare(params)
+        arguments = Arguments(*args, **kwargs)
+        with calling("ps.with_weights", (params, arguments.trees), self._spaces.values(), False) as caller:
+            params, space = self._prepare(params, arguments.layouts)
             backend, layout = space.backend, space.layout
-            session, alone = Session(params, space, differentiate=False), along(backend, layout, ())
-            args, kwargs = _moved(args, backend.device), _moved(kwargs, backend.device)
+            session = Session(params, space, arguments.trees, differentiate=False)
+            alone = along(backend, layout, ())
             # Its rows are no part of a global batch.
             scope = MicrobatchPass(LossCache(False), alone, CutBatch(None, 1, alone).agree(), 0, traces=False)
             scope.mesh = backend
             dispatch = requiring_dispatch(layout.size("expert") > 1)
             autocast = mixed_precision(layout.precision, backend.device)
             with autocast, session.phase(None), scope.forward(()), dispatch:
-                result = self._fn(session.tree(), *args, **kwargs)
+                result = arguments.bound(self._fn, session, backend.device)(session.tree())
                 caller.refuse_lost_gradient(result)
                 result = optree.tree_map(materialise, result)
             session.close()
@@ -162,12 +163,3 @@ class WithWeights(OfWeights):
         if problem := ClosingVote(problem=scope.problem).start(voters).wait().problem:
             refuse(problem)
         return result
-
-
-def _moved(tree: PyTree, device: torch.device) -> PyTree:
-    """Containers with nothing to move stay the caller's own, since `fn` may write to them."""
-
-    def stays(node: PyTree) -> bool:
-        return not any(isinstance(x, Tensor) and x.device != device for x in optree.tree_leaves(node))
-
-    return optree.tree_map(lambda x: x if stays(x) else to_device(x, device), tree, is_leaf=stays)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from purescale.comm import Backend, CollectiveError
+from purescale.gradients.arguments import Arguments
 from purescale.gradients.calls import LossCall, Objective, calling
 from purescale.layout.layout import Placement, ShardLayout
 from purescale.layout.sharded import Sharded
@@ -36,7 +37,7 @@ class PipelineBase:
         self.pipe, self.updates = self.p2p.pipe, self.schedule.updates
         self.param_placement = Placement(tuple(stage.names for stage in self.stages), self.schedule.placement)
         self.own_stages = [n for n, device in enumerate(self.schedule.placement) if device == self.pipe.rank]
-        self._spaces: dict[ShardLayout, Workspace] = {}
+        self._spaces: dict[tuple[ShardLayout, ...], Workspace] = {}
         self._modes: dict[bool, Self] = {}
 
     @cached_property
@@ -49,13 +50,15 @@ class PipelineBase:
         order = [a for a in global_order(self.schedule) if a.kind == "F" and a.microbatch < count]
         return lower(self.schedule, order, self.pipe.rank)
 
-    def workspace(self, layout: ShardLayout) -> Workspace:
-        if layout not in self._spaces:
-            self._spaces[layout] = Workspace(layout, self.backend)
-        return self._spaces[layout]
+    def workspace(self, layout: ShardLayout, *others: ShardLayout) -> Workspace:
+        if (key := (layout, *others)) not in self._spaces:
+            self._spaces[key] = Workspace(layout, self.backend, others)
+        return self._spaces[key]
 
     @contextmanager
-    def new_call(self, params: Sharded, differentiates: bool, **options: Any) -> Iterator[LossCall]:
+    def new_call(
+        self, params: Sharded, differentiates: bool, args: Sequence[Any] = (), **options: Any
+    ) -> Iterator[LossCall]:
         """It refuses arguments that do not fit this pipeline."""
         if self.p2p.is_out_of_step:
             raise CollectiveError(
@@ -69,11 +72,18 @@ class PipelineBase:
         for n, stage in enumerate(self.stages):
             if buffers is not None and (missing := set(stage.buffers) - buffers.keys()):
                 raise ValueError(f"stage {n} names the buffer {min(missing)!r}, which is not in buffers=")
-        if params.layout not in self._spaces:
+        arguments = Arguments(*args)
+        if any(x.size("pipe") > 1 for x in arguments.layouts):
+            raise ValueError(
+                "a sharded tree among the loss's arguments is placed on a pipeline, but the last stage reads "
+                'all of it. Shard it over the other axes, as in ps.shard(tree, mesh.along("data"))'
+            )
+        if all(key[0] != params.layout for key in self._spaces):
             self._require_placed(params.layout)
             self._spaces.clear()
         with calling("a pipeline", params, self._spaces.values(), differentiates) as caller:
-            yield LossCall(self.objective, self.workspace(params.layout), caller, **options)
+            space = self.workspace(params.layout, *arguments.layouts)
+            yield LossCall(self.objective, space, caller, arguments=arguments, **options)
 
     def _require_placed(self, layout: ShardLayout) -> None:
         positions = layout.outline.structure.positions

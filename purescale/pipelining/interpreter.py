@@ -125,10 +125,10 @@ class Interpreter:
                 output, _ = call_with_buffers(call_stage, scope, fn, weights, x, updates)
                 call.caller.refuse_lost_gradient(output, own=(leaves.weights, x))
             if runs and is_last:
-                inputs = output, graph.read_only(batch[index])
-                loss = scope.call(call.objective.fn, *inputs)
+                fn, inputs = call.loss_fn(leaves.session), (output, graph.read_only(batch[index]))
+                loss = scope.call(fn, *inputs)
                 call.caller.refuse_lost_gradient(loss, own=output)
-                output = self._accumulators[update].add(loss, scope, call.objective.fn, *inputs)
+                output = self._accumulators[update].add(loss, scope, fn, *inputs)
                 leaves.session.reach.note(output)
             message = graph.message_for(output, updates.latest.values() if updates else (), is_loss=is_last)
         if self.has_backward:

@@ -32,7 +32,7 @@ from purescale.zero.session import Session
 
 def pipeline(
     stages: Sequence[Stage],
-    loss_fn: Callable[[Any, PyTree], Any],
+    loss_fn: Callable[..., Any],
     schedule: Schedule,
     backend: Backend,
     *,
@@ -44,7 +44,7 @@ def pipeline(
 
     Args:
         stages: All stages, on every rank: written by hand, or from `split`.
-        loss_fn: `loss_fn(output, microbatch)` of the last stage's output. It returns what that of
+        loss_fn: `loss_fn(output, microbatch, *args)` of the last stage's output. It returns what that of
             `value_and_grad` does.
         schedule: Any valid schedule, with as many stages, and as many devices as the `pipe` axis.
         backend: A mesh with a `pipe` axis, or a backend with no named axes, which is all `pipe`.
@@ -121,22 +121,29 @@ class Pipeline(PipelineBase):
         self,
         params: Sharded,
         batch: PyTree,
-        *,
+        *args: Any,
         key: int | None = None,
         loss_scale: Any = None,
         buffers: Buffers | None = None,
     ) -> Any:
         """`loss, grads` of the whole global batch, and then the new buffers if `buffers` is given.
 
-        `key` and `loss_scale` are as for `ps.value_and_grad`. It refuses an asynchronous schedule.
+        `args`, `key` and `loss_scale` are as for `ps.value_and_grad`; a tree among `args` is sharded over the
+        axes other than `pipe`. It refuses an asynchronous schedule.
         """
-        return self._run(self.program, params, batch, key=key, loss_scale=loss_scale, buffers=buffers)
+        options = {"args": args, "key": key, "loss_scale": loss_scale, "buffers": buffers}
+        return self._run(self.program, params, batch, **options)
 
     def evaluate(
-        self, params: Sharded, batch: PyTree, *, key: int | None = None, buffers: Buffers | None = None
+        self,
+        params: Sharded,
+        batch: PyTree,
+        *args: Any,
+        key: int | None = None,
+        buffers: Buffers | None = None,
     ) -> Any:
         """The loss alone, from forward passes that keep nothing; with `buffers`, `loss, buffers`."""
-        return self._run(None, params, batch, key=key, buffers=buffers)
+        return self._run(None, params, batch, args=args, key=key, buffers=buffers)
 
     def with_training(self, training: bool) -> Self:
         """The pipeline with `apply.with_training`'s stages, for the same parameters.
@@ -154,15 +161,15 @@ class Pipeline(PipelineBase):
 
     train_async = train_async
 
-    def record(self, params: Sharded, batch: PyTree, **options: Any) -> Timeline:
+    def record(self, params: Sharded, batch: PyTree, *args: Any, **options: Any) -> Timeline:
         """Run `value_and_grad` with these arguments, and return when each action ran, in seconds.
 
         Every rank gets the first replica's timeline. It waits for the device around each action.
         """
-        run = partial(self._run, self.program, params, batch, **options)
+        run = partial(self._run, self.program, params, batch, args=args, **options)
         return timeline_of(run, self.backend, self.pipe)
 
-    def profile(self, params: Sharded, batch: PyTree, *, repeats: int = 3, **options: Any) -> Costs:
+    def profile(self, params: Sharded, batch: PyTree, *args: Any, repeats: int = 3, **options: Any) -> Costs:
         """Measure each stage's `F`, `I`, `W` and link, in seconds, for `simulate` and the `auto` schedule.
 
         After a warm-up, it runs this schedule `repeats` times with every backward split. All ranks get the
@@ -170,7 +177,7 @@ class Pipeline(PipelineBase):
         """
         runs, halved = 1 + positive_count("repeats", repeats), with_split_backward(self.schedule)
         program = lower(halved, global_order(halved), self.pipe.rank)
-        run = partial(self._run, program, params, batch, **options)
+        run = partial(self._run, program, params, batch, args=args, **options)
         _, *timelines = (timeline_of(run, self.backend, self.pipe) for _ in range(runs))
         return costs_of(timelines, self.schedule)
 

@@ -29,24 +29,27 @@ class Gathered(NamedTuple):
 
 def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
     """Start to gather one bucket, in its compute type and on the device."""
-    dtype, group, span = space.layout.held[index].compute_dtype, space.shard_groups[index], space.spans[index]
+    dtype, group, span = space.buckets[index].compute_dtype, space.shard_groups[index], space.spans[index]
     size, label, pool = space.padded_sizes[index], f"gather {space.paths[index][0]}", space.pool
-    if leaf.dtype == dtype and space.offload is None:
+    offload = space.offload if space.layouts[tree := space.tree_of[index]].offload else None
+    if leaf.dtype == dtype and offload is None:
         if group.size == 1:
             return Gathered(leaf.data.contiguous(), DONE)
         if (room := room_around(leaf, span, size)) is not None:
             return Gathered(room, group.all_gather(room, label=label))
-    buffer = pool.scratch(size, dtype) if space.streams_weights else pool.lasting(label, size, dtype)
+    buffer = (
+        pool.scratch(size, dtype) if space.is_streamed[tree] else pool.lasting((tree, label), size, dtype)
+    )
     own, start = buffer[span.start : span.stop], partial(group.all_gather, buffer, label=label)
-    if space.offload is not None:
-        return Gathered(buffer, space.offload.upload(own, leaf, start))
+    if offload is not None:
+        return Gathered(buffer, offload.upload(own, leaf, start))
     own.copy_(leaf.detach())
     # With no peer to wait for, other streams must still wait for the copy.
     return Gathered(buffer, Handle(start().wait, buffer.device))
 
 
 class Streamer:
-    """Holds the unit in use, those that enclose it (the root among them), and the next few."""
+    """Holds the next few units, and of each tree the one in use and those that enclose it, like the root."""
 
     def __init__(self, space: Workspace, leaves: Sequence[Tensor], stream: Any) -> None:
         self._space, self._leaves, self._stream = space, leaves, stream
@@ -72,17 +75,18 @@ class Streamer:
         self._guesses = {} if has_plan else _following_units(self._space, backward)
 
     def end(self, *, keep: bool = False) -> None:
-        """End a phase. Unless `keep`, every unit is freed."""
+        """End a phase. Every unit is freed, but with `keep` those of the parameters."""
         self._drop_ahead(0)
         self._sequencer = None
-        for unit in [] if keep else list(self._gathered):
-            self._free(unit)
+        for unit in list(self._gathered):
+            if self._space.units[unit].tree or not keep:
+                self._free(unit)
 
     def is_due(self, number: int) -> bool:
-        return len(self._ahead) < self._space.layout.prefetch
+        return len(self._ahead) < self._space.prefetch
 
     def start(self, number: int, turn: int) -> None:
-        self._drop_ahead(max(self._space.layout.prefetch - 1, 0))
+        self._drop_ahead(max(self._space.prefetch - 1, 0))
         buckets = self._space.units[number].buckets
         self._ahead.append((number, turn, {i: gather(self._space, i, self._leaves[i]) for i in buckets}))
 
@@ -111,7 +115,7 @@ class Streamer:
         if is_new := unit not in self._gathered:
             # The root has parts at both ends of the model, so reading it says nothing about the others.
             for other in list(self._gathered) if units[unit].path else ():
-                if not (self.running[other] or _encloses(units[other].path, units[unit].path)):
+                if not self.running[other] and _replaces(units[unit], units[other]):
                     self._free(other)
             if all(number != unit for number, _, _ in self._ahead):
                 sequencer.require(Transfer(unit, is_gather=True))
@@ -121,7 +125,7 @@ class Streamer:
             sequencer.useful.add(turn)
         self._latest = unit
         sequencer.advance()
-        may_guess = not self._ahead and self._space.layout.prefetch
+        may_guess = not self._ahead and self._space.prefetch
         if may_guess and (guess := self._guesses.get(unit, unit)) not in self._gathered:
             sequencer.require(Transfer(guess, is_gather=True))
         for index, (buffer, handle) in self._gathered[unit].items() if is_new else ():
@@ -159,14 +163,15 @@ class _StreamedUnit(Opaque):
 
 def _following_units(space: Workspace, backward: bool) -> dict[int, int]:
     """What to prefetch with no plan yet: the next unit as registered, or in backward the one before."""
-    units, positions = space.units, space.layout.outline.structure.positions
-    first = {n: positions[space.paths[unit.buckets[0]][0]] for n, unit in enumerate(units) if unit.path}
-    order = sorted(first, key=first.__getitem__, reverse=backward)
-    return {a: b for a, b in pairwise(order) if units[a].stages == units[b].stages}
+    units = space.units
+    first = {n: (x.tree, space.first_position(x.buckets[0])) for n, x in enumerate(units) if x.path}
+    pairs = pairwise(sorted(first, key=first.__getitem__, reverse=backward))
+    return {a: b for a, b in pairs if (units[a].tree, units[a].stages) == (units[b].tree, units[b].stages)}
 
 
-def _encloses(outer: str, inner: str) -> bool:
-    return not outer or f"{inner}.".startswith(f"{outer}.")
+def _replaces(new: Unit, old: Unit) -> bool:
+    """Code that reads two trees side by side, such as a distance, would else gather both for each weight."""
+    return new.tree == old.tree and bool(old.path) and not f"{new.path}.".startswith(f"{old.path}.")
 
 
 def _wait(buckets: dict[int, Gathered]) -> None:

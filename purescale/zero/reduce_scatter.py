@@ -24,6 +24,7 @@ class Reducer:
 
     def __init__(self, space: Workspace, trained: Sequence[int]) -> None:
         self._space, self._buckets, self._wide = space, space.layout.held, space.sum_dtypes
+        self._offload = space.offload if space.layout.offload else None
         self.sequencer: Sequencer | None = None
         """That of the present phase, if it reduces."""
         self.open_stages = set[int]().union(*space.stages)
@@ -31,11 +32,11 @@ class Reducer:
         self._local: dict[int, Tensor] = {}  # Flat, and this rank's alone.
         self._scattered: dict[int, Tensor] = {}  # This rank's slice, not yet summed over its copies.
         self._total: dict[int, Tensor] = {}
-        self._unclaimed = set(trained if space.offload is None else ())  # Those with no result's buffer yet.
+        self._unclaimed = set(trained if self._offload is None else ())  # Those with no result's buffer yet.
         self._on_host: dict[int, Tensor] = {}  # Where offloaded totals will go.
-        if space.offload is not None and trained:
+        if self._offload is not None and trained:
             forms = [([self._buckets[index].chunk], self._wide[index]) for index in trained]
-            self._on_host = dict(zip(trained, space.offload.host_buffers(forms), strict=True))
+            self._on_host = dict(zip(trained, self._offload.host_buffers(forms), strict=True))
         self._in_flight: deque[tuple[int, Handle[None], Iterator[Handle[None]]]] = deque()
         self._size_in_flight = 0
 
@@ -93,6 +94,7 @@ class Reducer:
         self._retire(down_to=-1)
         if space.offload is not None:
             space.offload.synchronise()
+        if self._offload is not None:
             factor = None if factor is None else factor.cpu()
         if factor is not None and factor.is_cpu and factor == 1:
             factor = None
@@ -141,7 +143,7 @@ class Reducer:
             part = self._buffer(index, self._buckets[index].chunk, flat.dtype)
             yield group.reduce_scatter(part, flat, label=f"reduce {space.paths[index][0]}")
             del flat
-        if space.copy_groups[index].size > 1 and space.offload is None:
+        if space.copy_groups[index].size > 1 and self._offload is None:
             if not is_last or index in self._scattered:
                 self._add(self._scattered, index, part)
             if not is_last:
@@ -156,11 +158,11 @@ class Reducer:
         if group.size > 1:
             part = self._writable(index, self._on_wire(index, part))
             yield group.all_reduce(part, "sum", label=f"reduce {space.paths[index][0]}")
-        if space.offload is None:
+        if self._offload is None:
             self._add(self._total, index, part)
         else:
             has_some, self._total[index] = index in self._total, self._on_host[index]
-            yield space.offload.download(self._total[index], part, add=has_some)
+            yield self._offload.download(self._total[index], part, add=has_some)
 
     def _step(self, size: int, steps: Iterator[Handle[None]]) -> None:
         if (handle := next(steps, None)) is not None:
@@ -180,7 +182,7 @@ class Reducer:
         self._on_host.pop(index, None)
         if index in self._total:
             return self._writable(index, self._total.pop(index))[:size].detach()
-        device = space.backend.device if space.offload is None else "cpu"
+        device = space.backend.device if self._offload is None else "cpu"
         zeros = torch.zeros(1 if bucket.frozen else size, dtype=bucket.dtype, device=device)
         return zeros.expand(size).detach()
 

@@ -47,74 +47,75 @@ class Session:
     """
 
     def __init__(
-        self, params: Sharded, space: Workspace, *, differentiate: bool = True, gathers: bool = True
+        self,
+        params: Sharded,
+        space: Workspace,
+        others: Sequence[Sharded] = (),
+        *,
+        differentiate: bool = True,
+        gathers: bool = True,
     ) -> None:
         """Without `gathers` it only sums gradients, for a caller that has weights of its own."""
-        self._space, self._layout, device = space, params.layout, space.backend.device
-        pairs, home = bucket_leaves(params), "cpu" if params.layout.offload else device.type
-        if pairs and pairs[0][1].device.type != home:
-            raise ValueError(
-                f"these sharded parameters are on {pairs[0][1].device}, but this rank keeps them on "
-                f"{home}. Move them with optree.tree_map(lambda x: x.to({home!r}), params)"
-            )
+        self._space, device = space, space.backend.device
+        leaves = [leaf for tree in (params, *others) for leaf in _leaves_at_home(tree, device)]
         space.pool.forget_busy()
         self.stream: Any = torch.accelerator.current_stream(device) if device.type == "cuda" else None
         self.anchor = torch.zeros(0, device=device, requires_grad=True)
-        trained = [index for index, (bucket, _) in enumerate(pairs) if differentiate and not bucket.frozen]
-        self._streamer, self.reducer = Streamer(space, params.leaves, self.stream), Reducer(space, trained)
+        trained = [index for index in space.indices[0] if differentiate and not space.buckets[index].frozen]
+        self._streamer, self.reducer = Streamer(space, leaves, self.stream), Reducer(space, trained)
         self.order = CallOrder(space.peers.group, space.plans, self.reducer, self._streamer)
         self._streams = gathers and space.streams_weights
         self.reach, self._unseen, self._is_backward = Reach(space), set[str](), False
 
-        pairs = pairs if gathers else []
-        started = (
-            {}
-            if self._streams or not pairs
-            else {i: gather(space, i, pairs[i][1]) for i in space.gather_order()}
-        )
-        gathered = [started[i] for i in range(len(started))]
-        self._buffers = [(buffer, write_count(buffer)) for buffer, _ in gathered]
-        self.weights: dict[str, Tensor] = {}
+        started = {i: gather(space, i, leaves[i]) for i in (space.gather_order() if gathers else ())}
+        self._buffers = {i: (buffer, write_count(buffer)) for i, (buffer, _) in started.items()}
+        self._in_flight = {i: handle for i, (_, handle) in started.items() if handle is not DONE}
+        self._weights: list[dict[str, Tensor]] = [{} for _ in space.layouts]
         with torch.enable_grad():
-            for i, (bucket, _) in enumerate(pairs):
+            for i, bucket in enumerate(space.buckets if gathers else ()):
                 make = (
-                    partial(bucket.views, gathered[i].buffer)
-                    if gathered
+                    partial(bucket.views, started[i].buffer)
+                    if i in started
                     else partial(self._streamer.views, i)
                 )
-                if differentiate and not bucket.frozen:
+                if differentiate and not (bucket.frozen or space.tree_of[i]):
                     views = _Tap.apply(self.anchor, make, partial(Session._receive, proxy(self), i))  # type: ignore[no-untyped-call]
                     run_when_ready(views[0].grad_fn)
                 else:
                     views = make()
-                self.weights.update(zip(space.paths[i], views, strict=True))
-        self._in_flight = {i: handle for i, (_, handle) in started.items() if handle is not DONE}
+                self._weights[space.tree_of[i]].update(zip(space.paths[i], views, strict=True))
+        self.weights = self._weights[0]
+        self.other_weights = [weight for weights in self._weights[1:] for weight in weights.values()]
 
     def wait(self) -> None:
         """Wait for all weights. Otherwise each layer starts as soon as its own are there."""
         for handle in self._in_flight.values():
             handle.wait()
 
-    def tree(self) -> PyTree:
-        """The weights as a tree that reads like the unsharded one."""
-        weights, paths = self.weights, self._space.paths
-        arrivals = {id(weights[path]): x.wait for i, x in self._in_flight.items() for path in paths[i]}
+    def tree(self, number: int = 0) -> PyTree:
+        """The weights of the parameters, or of one of the others, as a tree that reads like the whole one."""
+        space, weights = self._space, self._weights[number]
+        in_flight = filter(self._in_flight.__contains__, space.indices[number])
+        arrivals = {id(weights[path]): self._in_flight[i].wait for i in in_flight for path in space.paths[i]}
         guard = partial(_guard, dict(zip(map(id, weights.values()), weights, strict=True)), arrivals, {})
-        nodes, treespec = optree.tree_flatten(self._layout.outline.build(weights), is_leaf=is_params)
+        nodes, treespec = optree.tree_flatten(space.layouts[number].outline.build(weights), is_leaf=is_params)
         places = {id(x): at for at, x in walk(treespec.unflatten(nodes), stop_at=Params) if is_params(x)}
         return treespec.unflatten(
-            Params.lent(self.marked(x.structure, places[id(x)]), Loan(x.tree_flatten()[0], arrivals, guard))
+            Params.lent(
+                self.marked(x.structure, places[id(x)], number), Loan(x.tree_flatten()[0], arrivals, guard)
+            )
             if is_params(x)
             else guard(x)
             for x in nodes
         )
 
-    def marked(self, structure: Structure, path: str = "") -> Structure:
+    def marked(self, structure: Structure, path: str = "", number: int = 0) -> Structure:
         """It tells `apply` the precision, and the shapes of split weights."""
-        if self._layout.compute_dtype is None and not self._layout.share_shapes:
+        layout = self._space.layouts[number]
+        if layout.compute_dtype is None and not layout.share_shapes:
             return structure
-        precision = self._layout.precision and self._layout.precision.within(path)
-        return replace(structure, precision=precision, share_shapes=self._layout.share_shapes)
+        precision = layout.precision and layout.precision.within(path)
+        return replace(structure, precision=precision, share_shapes=layout.share_shapes)
 
     @contextmanager
     def phase(
@@ -180,12 +181,13 @@ class Session:
         self.wait()
         self.require_unwritten()
         self._streamer.end()
-        self.weights, self._buffers, self._in_flight = {}, [], {}
+        self.weights, self._buffers, self._in_flight = {}, {}, {}
+        self._weights, self.other_weights = [], []
 
     def require_unwritten(self) -> None:
-        for paths, (buffer, writes) in zip(self._space.paths, self._buffers, strict=False):
+        for index, (buffer, writes) in self._buffers.items():
             if write_count(buffer) != writes:
-                raise written_error(" or ".join(paths))
+                raise written_error(" or ".join(self._space.paths[index]))
 
     def _receive(self, index: int, grads: Sequence[Tensor | None]) -> None:
         paths = list(compress(self._space.paths[index], map(is_not, grads, repeat(None))))
@@ -195,6 +197,16 @@ class Session:
         self.reach.missing.difference_update(paths)
         self._unseen.difference_update(paths)
         self.reducer.receive(index, grads)
+
+
+def _leaves_at_home(tree: Sharded, device: torch.device) -> Sequence[Tensor]:
+    pairs, home = bucket_leaves(tree), "cpu" if tree.layout.offload else device.type
+    if pairs and pairs[0][1].device.type != home:
+        raise ValueError(
+            f"these sharded parameters are on {pairs[0][1].device}, but this rank keeps them on "
+            f"{home}. Move them with optree.tree_map(lambda x: x.to({home!r}), params)"
+        )
+    return tree.leaves
 
 
 def is_params(node: object) -> bool:

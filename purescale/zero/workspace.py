@@ -1,15 +1,16 @@
-"""What is kept from one call to the next, for one layout: nothing that a result depends on."""
+"""What is kept from one call to the next, for one set of layouts: nothing that a result depends on."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
-from purescale.layout.axes import REDUCE_AXES, ROW_AXES
+from purescale.layout.axes import REDUCE_AXES, ROW_AXES, STAGE_AXES
 from purescale.layout.layout import ShardLayout
 from purescale.sharding.mesh import along, require_fit
 from purescale.zero.offload import OffloadStreams
@@ -20,20 +21,24 @@ from purescale.zero.pool import Pool
 class Unit(NamedTuple):
     """The buckets that are gathered together, by their place among the leaves."""
 
+    tree: int
     path: str
     stages: tuple[int, ...]
     buckets: list[int]
 
 
 class Workspace:
-    """Buffers, streams, groups and learnt plans. All peers keep theirs in step. Lists are by held bucket."""
+    """Buffers, streams, groups and learnt plans. All peers keep theirs in step.
 
-    def __init__(self, layout: ShardLayout, backend: Backend) -> None:
-        self.layout, self.backend = layout, require_fit(layout, backend)
+    Tree 0 is the parameters, and the `others` are only read. Lists are by held bucket, tree after tree.
+    """
+
+    def __init__(self, layout: ShardLayout, backend: Backend, others: Sequence[ShardLayout] = ()) -> None:
+        self.layout, self.layouts, self.backend = layout, (layout, *others), require_fit(layout, backend)
         ranks, held = partial(along, backend, layout), layout.held
         self.rows, self.peers = ranks(ROW_AXES), ranks(REDUCE_AXES)
         self.pool = Pool(backend.device)
-        self.offload = OffloadStreams(backend.device) if layout.offload else None
+        self.offload = OffloadStreams(backend.device) if any(x.offload for x in self.layouts) else None
         self.plans: dict[Hashable, list[Transfer]] = {}
         self._gather_order: list[int] = []
         self.last_calls: dict[Hashable, Any] = {}
@@ -45,44 +50,58 @@ class Workspace:
 
         # The ZeRO levels are two choices: whether weights are streamed, and whether each backward reduces.
         self.moves_gradients = layout.offload or self.peers.size > 1
-        self.streams_weights = self.moves_gradients and (layout.offload or layout.zero == 3)
+        self.is_streamed = [x.offload or (x.zero == 3 and self.peers.size > 1) for x in self.layouts]
+        self.streams_weights = any(self.is_streamed)
+        self.prefetch = self.layouts[self.is_streamed.index(self.streams_weights)].prefetch
         self.reduces_each = self.moves_gradients and (layout.offload or layout.zero >= 2)
 
-        self.shard_groups = [ranks(layout.shard_axes(bucket)).group for bucket in held]
+        backends = [backend, *(require_fit(x, ranks(STAGE_AXES)) for x in others)]
+        self.tree_of = [tree for tree, x in enumerate(self.layouts) for _ in x.held]
+        self.indices = [range(*x) for x in pairwise(accumulate([0, *(len(x.held) for x in self.layouts)]))]
+        self.buckets = [bucket for x in self.layouts for bucket in x.held]
+        places = [(self.layouts[n], backends[n], b) for n, b in zip(self.tree_of, self.buckets, strict=True)]
+        self.shard_groups = [along(among, x, x.shard_axes(bucket)).group for x, among, bucket in places]
+        self.spans = [x.span(bucket) for x, _, bucket in places]
+        self.padded_sizes = [bucket.chunk * x.size(*x.shard_axes(bucket)) for x, _, bucket in places]
+        self.paths = [[entry.path for entry in bucket.entries] for bucket in self.buckets]
+
         self.copy_groups = [ranks(layout.all_reduce_axes(bucket)).group for bucket in held]
-        self.spans = list(map(layout.span, held))
-        self.padded_sizes = [b.chunk * group.size for b, group in zip(held, self.shard_groups, strict=True)]
         self.sum_dtypes = [torch.promote_types(bucket.dtype, torch.float32) for bucket in held]
-        self.paths = [[entry.path for entry in bucket.entries] for bucket in held]
         own_stages = {s for s, device in enumerate(layout.stage_devices) if device == layout.position("pipe")}
         self.stages = [own_stages.intersection(bucket.stages) or {0} for bucket in held]
-        self.trainable = [path for paths in self.paths for path in paths if path not in layout.outline.frozen]
+        self.trainable = [entry.path for bucket in held if not bucket.frozen for entry in bucket.entries]
         self.has_ties = any(len(layout.devices(b)) > 1 and not b.frozen for b in layout.buckets)
         members = defaultdict(list)
-        for index, bucket in enumerate(held):
-            members[bucket.unit, bucket.stages].append(index)
-        self.units = [Unit(path, stages, buckets) for (path, stages), buckets in members.items()]
+        for index, bucket in enumerate(self.buckets):
+            members[self.tree_of[index], bucket.unit, bucket.stages].append(index)
+        self.units = [Unit(*key, buckets) for key, buckets in members.items()]
         self.unit_of = {index: number for number, unit in enumerate(self.units) for index in unit.buckets}
 
     def gather_order(self) -> list[int]:
-        """The buckets as their modules were registered, which is mostly as they run. Peers agree on it."""
-        if not self._gather_order:
-            positions = self.layout.outline.structure.positions
-            firsts = torch.tensor([min(map(positions.__getitem__, x)) for x in self.paths], device="cpu")
-            if self.layout.zero and len(firsts) > 1:
+        """The buckets that are not streamed, in the order of their modules. Peers agree on it."""
+        indices = [index for index, tree in enumerate(self.tree_of) if not self.is_streamed[tree]]
+        if indices and not self._gather_order:
+            firsts = torch.tensor(list(map(self.first_position, indices)), device="cpu")
+            if len(firsts) > 1 and any(self.shard_groups[index].size > 1 for index in indices):
                 self.peers.group.all_reduce(firsts, "max", label="order of all-gathers").wait()
-            self._gather_order = firsts.argsort(stable=True).tolist()
+            self._gather_order = [indices[at] for at in firsts.argsort(stable=True).tolist()]
         return self._gather_order
+
+    def first_position(self, index: int) -> int:
+        """When a bucket's first parameter was registered, which is mostly when its module runs."""
+        positions = self.layouts[self.tree_of[index]].outline.structure.positions
+        return min(map(positions.__getitem__, self.paths[index]))
 
     @cached_property
     def meta_views(self) -> list[tuple[Tensor, ...]]:
         """For each bucket, meta tensors that lie in a buffer as its gathered weights do."""
-        pairs = zip(self.layout.held, self.padded_sizes, strict=True)
+        pairs = zip(self.buckets, self.padded_sizes, strict=True)
         return [b.views(torch.empty(size, dtype=b.compute_dtype, device="meta")) for b, size in pairs]
 
     @cached_property
     def most_in_flight(self) -> int:
         """The elements being reduced at a time. Waiting sooner than memory requires would only tie ranks."""
-        sizes = [sum(self.padded_sizes[index] for index in unit.buckets) for unit in self.units]
-        blocks = [size for size, unit in zip(sizes, self.units, strict=True) if unit.path]
-        return max(blocks or sizes, default=0) if self.layout.zero or self.streams_weights else sum(sizes)
+        units = [unit for unit in self.units if not unit.tree]
+        sizes = [sum(self.padded_sizes[index] for index in unit.buckets) for unit in units]
+        blocks = [size for size, unit in zip(sizes, units, strict=True) if unit.path]
+        return max(blocks or sizes, default=0) if self.layout.zero or self.layout.offload else sum(sizes)
