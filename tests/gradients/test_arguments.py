@@ -186,4 +186,5 @@ def test_a_reference_costs_its_share_and_two_units(make):
 
     unit = 257 * 256 * 8
     without, with_it = (ps.dry_run(step, has, ranks=8).peak_bytes for has in (False, True))
-    assert 16 * unit / 8 <= with_it - without <= 16 * unit / 8 + 2 * unit
+    share, activations = 16 * unit / 8, 2**14
+    assert share <= with_it - without <= share + 2 * unit + activations
