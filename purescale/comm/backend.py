@@ -151,12 +151,29 @@ class Backend:
         return _result(stacked, wait, lambda out: out.amax(0) if op == "max" else out.amin(0))
 
     @overload
-    def all_gather(self, x: Tensor, *, dim: int = ..., wait: Literal[True] = ...) -> Tensor: ...
+    def all_gather(
+        self, x: Tensor, *, dim: int = 0, even: bool = ..., wait: Literal[True] = ...
+    ) -> Tensor: ...
     @overload
-    def all_gather(self, x: Tensor, *, dim: int = ..., wait: Literal[False]) -> Handle[Tensor]: ...
-    def all_gather(self, x: Tensor, *, dim: int = 0, wait: bool = True) -> Any:
-        """Every rank's `x`, all of one shape, joined along `dim`. Scalars give a vector."""
-        return self._along_dim("all_gather", _dim_first(torch.atleast_1d(_check(x)), dim), dim, wait)
+    def all_gather(
+        self, x: Tensor, *, dim: int = 0, even: bool = ..., wait: Literal[False]
+    ) -> Handle[Tensor]: ...
+    def all_gather(self, x: Tensor, *, dim: int = 0, even: bool = False, wait: bool = True) -> Any:
+        """Every rank's `x`, joined along `dim`. Scalars give a vector.
+
+        The hosts first compare their lengths along `dim`. With `even` or `wait=False`, those must be equal.
+        """
+        rows = _dim_first(torch.atleast_1d(_check(x)), dim)
+        if (
+            even
+            or not wait
+            or not x.ndim
+            or not (lengths := collectives.uneven_lengths(self.group, len(rows)))
+        ):
+            return self._along_dim("all_gather", rows, dim, wait)
+        padded = torch.cat([rows, rows.new_zeros(max(lengths) - len(rows), *rows.shape[1:])])
+        parts = self._along_dim("all_gather", padded, dim, wait).chunk(self.size, dim)
+        return torch.cat([part.narrow(dim, 0, n) for part, n in zip(parts, lengths, strict=True)], dim)
 
     @overload
     def reduce_scatter(self, x: Tensor, *, dim: int = ..., wait: Literal[True] = ...) -> Tensor: ...

@@ -50,6 +50,17 @@ def start(
     return in_flight[0].then(finish)
 
 
+@outside_graphs
+def uneven_lengths(group: Group, length: int) -> list[int]:
+    """Every rank's `length`, or none if they are all equal. No device is waited for."""
+    if (scope := LOSS_SCOPE.get()) is not None:
+        group = scope.among(group)
+    with untransformed():
+        extremes = torch.tensor([length, -length], device="cpu")
+        group.all_reduce(extremes, "max", label="lengths for all_gather").wait()
+        return all_gather_json(group, length) if sum(extremes.tolist()) else []
+
+
 def fresh(x: Tensor) -> Tensor:
     """A contiguous copy of `x`, outside any graph. It loses the mark of an unreached gradient."""
     plain: Tensor = unmarked(x)

@@ -48,7 +48,7 @@ def _statistics(x: Tensor, rows: Backend, is_composite: bool) -> tuple[Tensor, T
         mean, variance = torch.batch_norm_update_stats(x, unused[0], unused[1], 0)
     own = torch.stack([torch.full_like(mean, size, dtype=torch.float64), mean.double(), variance.double()])
     with requiring_dispatch(False):  # Statistics are not tokens on their way to experts.
-        counts, means, variances = rows.all_gather(own[None]).unbind(1)
+        counts, means, variances = rows.all_gather(own[None], even=True).unbind(1)
     count = counts[:, 0].sum()
     shares = counts / count.clamp(min=1)
     mean = (shares * means).sum(0)

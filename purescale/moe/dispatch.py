@@ -139,7 +139,7 @@ def _all_gather_counts(slots: Tensor, count: int, needs_gradient: bool, axis: Ba
     """For each rank: its rows for each expert, those for none that exists, and `needs_gradient`."""
     counts = count_choices(slots.masked_fill((slots < NOWHERE) | (slots >= count), count), count + 1)
     own = torch.cat([counts, slots.new_full([1], needs_gradient)])
-    table: list[list[int]] = axis.all_gather(own[None]).tolist()
+    table: list[list[int]] = axis.all_gather(own[None], even=True).tolist()
     if IS_DRY.get():
         each, more = divmod(len(slots), count)
         return [[each + 1] * more + [each] * (count - more) + [0, needs_gradient]] * axis.size

@@ -52,7 +52,7 @@ def test_counts_are_exact_and_leave_out_the_simulator():
         def step(_):
             for _ in range(extra):
                 (lambda: torch.ones(3).clone())()
-            backend.all_gather(torch.ones(5))
+            backend.all_gather(torch.ones(5), even=True)
 
         return step
 

@@ -141,6 +141,10 @@ def collectives(size):
         "min": (lambda b, x: b.all_reduce(x[0, 0], op="min"), lambda xs: [xs[:, 0, 0].amin()] * size),
         "gather": (lambda b, x: b.all_gather(x), lambda xs: [xs.flatten(0, 1)] * size),
         "gather -1": (lambda b, x: b.all_gather(x, dim=-1), lambda xs: [torch.cat(xs.unbind(), 1)] * size),
+        "gather uneven": (
+            lambda b, x: b.all_gather(x[: b.rank].T, dim=1),
+            lambda xs: [torch.cat([x[:rank] for rank, x in enumerate(xs)]).T] * size,
+        ),
         "gather scalar": (lambda b, x: b.all_gather(x[0, 0]), lambda xs: [xs[:, 0, 0]] * size),
         "scatter": (lambda b, x: b.reduce_scatter(x), lambda xs: xs.sum(0).chunk(size)),
         "scatter 1": (lambda b, x: b.reduce_scatter(x.T, dim=1), lambda xs: xs.sum(0).T.chunk(size, 1)),

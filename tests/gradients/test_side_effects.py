@@ -395,6 +395,25 @@ def test_a_loss_that_gathers_rows_is_right_or_refused(name, microbatches):
             assert_close(results, [(loss, grads), loss])
 
 
+@pytest.mark.parametrize("name", ["own rows against all", "all against all", "a shared sum"])
+def test_a_loss_gathers_uneven_rows(name):
+    def loss_fn(gather, p, x):
+        z = x @ p["inner"]
+        if name == "own rows against all":
+            return ((z @ gather(z).T).logsumexp(1) - z.square().sum(1)).mean()
+        return (
+            contrastive(z := gather(z), z, 0) / 2 if name == "all against all" else gather(z).square().sum()
+        )
+
+    def run(backend):
+        own, fn = x.split([5, 0, 3])[backend.rank], partial(loss_fn, backend.all_gather)
+        return [f(fn, backend, run_empty=True)(params, own) for f in (ps.value_and_grad, ps.evaluate)]
+
+    params, x = {"inner": PARAMS["inner"]}, batch_of(8)["x"][:, 0]
+    grads, loss = torch.func.grad_and_value(partial(loss_fn, torch.clone))(params, x)
+    assert_close(simulate(run, 3), [[(loss, grads), loss]] * 3)
+
+
 def test_the_functions_show_no_internals():
     assert repr(ps.value_and_grad(critic)) == "value_and_grad(critic)"
     assert repr(ps.with_weights(critic)) == "with_weights(critic)"
