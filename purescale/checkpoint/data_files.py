@@ -83,6 +83,8 @@ class StepReader(ExitStack):
     def __init__(self, folder: Place, manifest: Manifest | None = None) -> None:
         super().__init__()
         self.folder, self.manifest = folder, manifest or read_manifest(folder)
+        self.read_by: dict[str, int] = {}
+        """For each name, the rank that knows all its slices, if several ranks have read the manifest."""
         self._checked: set[str] = set()
         self._held: dict[str, BufferedReader] = {}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from purescale.checkpoint.manifest import DATA_FILE, DCP_METADATA, MANIFEST, Damaged, read_manifest
+from purescale.checkpoint.manifest_parts import read_part
 from purescale.checkpoint.storage import Place, listdir, listings_below
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
@@ -90,7 +91,8 @@ def find_steps(directory: Place) -> dict[int, Place]:
     if not steps and is_one_step(directory):
         if is_dcp(directory):  # It does not record its step.
             return {int(number[0]) if (number := re.search(r"[0-9]+$", directory.name)) else 0: directory}
-        return {read_manifest(directory).step: directory}
+        first = read_part(directory, 0, 1 << 20)
+        return {(first.manifest if first else read_manifest(directory)).step: directory}
     return steps
 
 

@@ -1,137 +1,132 @@
-"""Rank 0 alone reads a manifest, which grows with ranks x parameters, and tells each rank its own part."""
+"""A manifest grows with ranks x parameters. So each rank reads a part, and says where those slices lie."""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any, TypeAlias, cast
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.manifest import (
-    File,
+    Damaged,
     Manifest,
     ManifestEntry,
-    Scalar,
     StoredTensor,
     decode_copy,
+    decoded,
     encode_copy,
+    head_of,
 )
+from purescale.checkpoint.manifest_parts import is_whole, read_part
 from purescale.checkpoint.regions import Region, as_ranges
+from purescale.checkpoint.storage import Place
 from purescale.comm import Backend
-from purescale.comm.agreement import on_first_rank, raising_together
+from purescale.comm.agreement import on_first_rank
 from purescale.trees.private import untransformed
 
-Answer: TypeAlias = list[tuple[str, StoredTensor]]
+_FEW_SLICES = 2
+"""So many are told to all. Every rank may need such a tensor, and one rank may have read all of those."""
 
 
-def outline_for_others(manifest: Manifest | None, backend: Backend) -> Manifest:
-    """Rank 0's manifest. The others get it with no files or slices, and only their own rank's copies."""
-    if manifest and backend.size == 1:
-        return manifest
+def opened_together(kind: type[StepReader], folder: Place, backend: Backend) -> StepReader:
+    """Its manifest has all entries, but in full only those that this rank has read."""
+    if backend.size == 1:
+        return kind(folder)
+    part = read_part(folder, backend.rank, backend.size) if kind is StepReader else None
+    own = part and part.manifest
+    told = routed({0: part and (part.crc, _outline(part.manifest))}, backend).values()
 
-    def outline() -> Any:
-        rows = (
-            [(names, len(copies), _bare(copies[0])) for names, copies in manifest.entries] if manifest else []
-        )
-        return manifest and (manifest.step, manifest.ranks, manifest.block_bytes, manifest.parts, rows)
+    def join_parts() -> Any:
+        nonlocal own
+        if part and all(told) and is_whole(part.head, (crc for crc, _ in told)):
+            names = [name for _, rows in told for row in rows for name in row[0]]
+            if len(names) == len(set(names)):
+                return head_of(part.manifest), [rows for _, rows in told]
+        own = kind(folder).manifest  # It is torch's, damaged, or was laid out in other lines.
+        return head_of(own), [_outline(own)]
 
-    step, ranks, block_bytes, parts, rows = on_first_rank(backend, outline)
-    if manifest:
-        own = [entry for entry in manifest.entries if len(entry.copies) == backend.size]
-        _swap(backend, {r: {x.names[0]: _bare(x.copies[r]) for x in own} for r in range(1, backend.size)}, [])
-        return manifest
-    (copies,) = _swap(backend, {}, [0])
+    head, parts = on_first_rank(backend, join_parts, kinds=[Damaged])
+    known = {x.names[0]: x for x in own.entries} if own and backend.rank < len(parts) else {}
+    by_rank = {name: x.copies for name, x in known.items() if len(x.copies) == backend.size}
+    theirs = {r: {k: encode_copy(x[r]) for k, x in by_rank.items()} for r in range(backend.size) if by_rank}
+    mine = {name: copy for copies in routed(theirs, backend).values() for name, copy in copies.items()}
     entries = tuple(
-        ManifestEntry(tuple(x), (decode_copy(copies.get(x[0], copy)),) * n) for x, n, copy in rows
+        known.get(names[0]) or ManifestEntry(tuple(names), (decode_copy(mine.get(names[0], copy)),) * count)
+        for rows in parts
+        for names, count, copy in rows
     )
-    return Manifest(step, ranks, block_bytes, {}, entries, parts and tuple(parts))
+    reader = kind(folder, replace(decoded(head | {"entries": []}), entries=entries))
+    reader.read_by = {name: rank for rank, rows in enumerate(parts) for row in rows for name in row[0]}
+    return reader
+
+
+def _outline(manifest: Manifest) -> list[Any]:
+    def bare(copy: Any) -> Any:
+        return copy._replace(slices=()) if len(getattr(copy, "slices", ())) > _FEW_SLICES else copy
+
+    return [(names, len(copies), encode_copy(bare(copies[0]))) for names, copies in manifest.entries]
 
 
 def slices_for(
     reader: StepReader, wanted: Sequence[tuple[str, Region]], backend: Backend
 ) -> list[StoredTensor]:
-    """For each stored name and region that this rank wants, its copy with just the slices that meet it."""
+    """For each stored name and region that this rank wants, its copy with the slices that meet it."""
+
+    def own_copy(name: str) -> Any:
+        copies = reader.manifest.by_name[name].copies
+        return copies[backend.rank if len(copies) > 1 else 0]
 
     @cache
-    def indexed(name: str, copy: int) -> tuple[StoredTensor, Any]:
-        stored: Any = reader.manifest.by_name[name].copies[copy]
-        return stored, np.array([x.region.extent(stored.shape) for x in stored.slices]).reshape(-1, 2).T
+    def extents(name: str) -> Any:
+        return np.array([x.region.extent(own_copy(name).shape) for x in own_copy(name).slices]).T
 
-    def meeting(rank: int, name: str, region: Region) -> StoredTensor:
-        stored, (starts, stops) = indexed(name, rank if len(reader.manifest.by_name[name].copies) > 1 else 0)
+    def meeting(name: str, ends: Any) -> Any:
+        stored, region, (starts, stops) = own_copy(name), Region(*ends[:2], as_ranges(ends[2])), extents(name)
         start, stop = region.extent(stored.shape)
         near = (stored.slices[index] for index in np.flatnonzero((starts < stop) & (stops > start)))
         met = (x for x in near if x.share == region.share or x.region.overlaps(region, stored.shape))
-        return stored._replace(slices=tuple(met))
+        return encode_copy(stored._replace(slices=tuple(met)))
 
-    def answer(rank: int, request: Any) -> Answer:
-        return [
-            (name, meeting(rank, name, Region(a, b, as_ranges(share)))) for name, (a, b, share) in request
-        ]
+    found, requests = [own_copy(name) for name, _ in wanted], defaultdict(list)
+    for index, (name, region) in enumerate(wanted):
+        if not found[index].slices:
+            requests[reader.read_by[name]].append((index, name, region))
+    asked = routed(requests, backend)
+    answers = {rank: [(index, meeting(*what)) for index, *what in rows] for rank, rows in asked.items()}
+    for index, copy in (row for rows in routed(answers, backend).values() for row in rows):
+        found[index] = decode_copy(copy)
+    return found
 
-    return [stored for _, stored in _ask(reader, wanted, answer, backend)]
 
-
-def slices_to_verify(reader: StepReader, backend: Backend) -> list[tuple[str, StoredTensor]]:
+def slices_to_verify(reader: StepReader, backend: Backend) -> list[tuple[str, Any]]:
     """Those of this rank's share of the files."""
-    shares: dict[int, Answer] = defaultdict(list)
-    if backend.rank == 0:
-        ranks = {file: index % backend.size for index, file in enumerate(reader.manifest.files)}
-        for entry in reader.manifest.entries:
-            for stored in entry.tensors:
-                for piece in stored.slices:
-                    shares[ranks.get(piece.file, 0)].append(
-                        (entry.names[0], stored._replace(slices=(piece,)))
-                    )
-    return _ask(reader, None, lambda rank, _: shares[rank], backend)
+    ranks, shares = (
+        {file: n % backend.size for n, file in enumerate(reader.manifest.files)},
+        defaultdict(list),
+    )
+    for entry in reader.manifest.entries:
+        for stored in entry.tensors if reader.read_by.get(name := entry.names[0], 0) == backend.rank else ():
+            for piece in stored.slices:
+                shares[ranks[piece.file]].append((name, encode_copy(stored._replace(slices=(piece,)))))
+    return [(name, decode_copy(copy)) for rows in routed(shares, backend).values() for name, copy in rows]
 
 
-def gathered(message: Any, backend: Backend) -> list[Any]:
-    """On rank 0, every rank's message as JSON gives it back; on the others, nothing."""
-    if backend.rank:
-        return _swap(backend, {0: message}, [])
-    return [message, *_swap(backend, {}, range(1, backend.size))]
-
-
-def _ask(reader: StepReader, request: Any, answer: Callable[[int, Any], Answer], backend: Backend) -> Answer:
-    """Rank 0's answer to this rank's request. The reader also learns of the files that are named in it."""
-    requests = gathered(request, backend)
-    if backend.rank:
-        raising_together(backend, lambda: None)
-        ((rows, files),) = _swap(backend, {}, [0])
-        reader.manifest.files.update({name: File(*fields) for name, fields in files.items()})
-        reader.hold_files(backend.size)
-        return [(name, cast(StoredTensor, decode_copy(copy))) for name, copy in rows]
-
-    def encoded(rows: Answer) -> Any:
-        named = {piece.file for _, x in rows for piece in x.slices}
-        files = {name: reader.manifest.files[name] for name in named & reader.manifest.files.keys()}
-        return [(name, encode_copy(copy)) for name, copy in rows], files
-
-    own, *others = raising_together(backend, lambda: list(map(answer, range(backend.size), requests)))
-    _swap(backend, dict(enumerate(map(encoded, others), start=1)), [])
-    return own
-
-
-def _swap(backend: Backend, messages: Mapping[int, Any], sources: Sequence[int]) -> list[Any]:
-    """Send these ranks their messages, and return those of the sources."""
-    with untransformed():
-        texts = [(peer, _as_tensor(message)) for peer, message in messages.items()]
-        own = [(peer, torch.tensor([len(text)], device="cpu")) for peer, text in texts]
-        sizes = [(peer, torch.tensor([0], device="cpu")) for peer in sources]
-        backend.group.exchange(own, sizes, label="slice sizes").wait()
-        buffers = [(peer, torch.empty(int(size), dtype=torch.uint8, device="cpu")) for peer, size in sizes]
-        backend.group.exchange(texts, buffers, label="slices").wait()
-        return [json.loads(buffer.numpy().tobytes()) for _, buffer in buffers]
-
-
-def _bare(copy: StoredTensor | Scalar) -> dict[str, Any]:
-    return encode_copy(copy._replace(slices=()) if isinstance(copy, StoredTensor) else copy)
-
-
-def _as_tensor(message: Any) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
+def routed(messages: Mapping[int, Any], backend: Backend) -> dict[int, Any]:
+    """By sender, the JSON that ranks have addressed to this one. It travels in hops of 1, 2, 4... ranks."""
+    rank, size = backend.rank, backend.size
+    held = [(target, rank, json.dumps(message)) for target, message in messages.items()]
+    for hop in (1 << power for power in range((size - 1).bit_length())):
+        staying, going = ([x for x in held if ((x[0] - rank) % size & hop) == bit] for bit in (0, hop))
+        ahead, behind = (rank + hop) % size, (rank - hop) % size
+        with untransformed():
+            text = torch.frombuffer(bytearray(json.dumps(going).encode()), dtype=torch.uint8)
+            ours, theirs = (torch.tensor([len(text)], device="cpu") for _ in range(2))
+            backend.group.exchange([(ahead, ours)], [(behind, theirs)], label="slice sizes").wait()
+            buffer = text.new_empty(int(theirs))
+            backend.group.exchange([(ahead, text)], [(behind, buffer)], label="slices").wait()
+            held = [*staying, *map(tuple, json.loads(buffer.numpy().tobytes()))]
+    return {sender: json.loads(text) for _, sender, text in sorted(held)}

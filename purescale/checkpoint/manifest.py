@@ -132,20 +132,12 @@ def encode(manifest: Manifest) -> bytes:
         for entry in manifest.entries
         for copy in entry.copies
     )
-    head = {
-        "format": FORMAT,
-        "version": VERSION if is_new else 1,
-        "step": manifest.step,
-        "ranks": manifest.ranks,
-        "block_bytes": manifest.block_bytes,
-        "files": {name: file._asdict() for name, file in manifest.files.items()},
-        "parts": manifest.parts,
-    }
+    head = {"format": FORMAT, "version": VERSION if is_new else 1} | head_of(manifest)
     entries = []
     for names, copies in manifest.entries:
         values = list(map(encode_copy, copies))
         entries.append({"names": names} | (values[0] if len(values) == 1 else {"by_rank": values}))
-    data = head | {"crc32": _checksum_of(head | {"entries": entries}), "entries": entries}
+    data = head | {"crc32": checksum(canonical(head | {"entries": entries})), "entries": entries}
     text = f"{json.dumps(data)}\n".replace('{"names": ', '\n {"names": ').encode()
     if len(text) > MAX_MANIFEST_BYTES:
         raise ValueError(
@@ -153,6 +145,17 @@ def encode(manifest: Manifest) -> bytes:
             "save long strings as tensors, or parts of the tree to folders of their own"
         )
     return text
+
+
+def head_of(manifest: Manifest) -> dict[str, Any]:
+    files = {name: file._asdict() for name, file in manifest.files.items()}
+    head = {
+        "step": manifest.step,
+        "ranks": manifest.ranks,
+        "block_bytes": manifest.block_bytes,
+        "files": files,
+    }
+    return head if manifest.parts is None else head | {"parts": manifest.parts}
 
 
 def read_manifest(folder: Place) -> Manifest:
@@ -173,20 +176,23 @@ def read_manifest(folder: Place) -> Manifest:
             f"{path} has format version {data['version']}, and this purescale reads versions up to "
             f"{VERSION}: upgrade purescale"
         )
-    if data.pop("crc32", None) != _checksum_of(data):
+    if data.pop("crc32", None) != checksum(canonical(data)):
         raise Damaged(f"{path} is damaged or was edited: its checksum does not match")
     try:
-        files = {name: File(*itemgetter(*File._fields)(file)) for name, file in data["files"].items()}
-        entries = tuple(
-            ManifestEntry(tuple(entry["names"]), tuple(map(decode_copy, entry.get("by_rank", [entry]))))
-            for entry in data["entries"]
-        )
-        parts = tuple(map(str, data["parts"])) if "parts" in data else None
-        manifest = Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries, parts)
-        _check(manifest)
+        return decoded(data)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         reason = error if isinstance(error, ValueError) else repr(error)
         raise Damaged(f"{path} is not a valid manifest: {reason}") from None
+
+
+def decoded(data: dict[str, Any]) -> Manifest:
+    files = {name: File(*itemgetter(*File._fields)(file)) for name, file in data["files"].items()}
+    entries = tuple(
+        ManifestEntry(tuple(entry["names"]), tuple(map(decode_copy, entry.get("by_rank", [entry]))))
+        for entry in data["entries"]
+    )
+    parts = tuple(map(str, data["parts"])) if "parts" in data else None
+    _check(manifest := Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries, parts))
     return manifest
 
 
@@ -213,9 +219,9 @@ def unreadable(path: Place, error: OSError) -> Damaged:
     return Damaged(f"{path} is missing{link}")
 
 
-def _checksum_of(data: dict[str, Any]) -> str:
-    # Of the content, so that a tool that changes line ends or indentation does no damage.
-    return checksum(json.dumps(data, sort_keys=True, separators=(",", ":")).encode())
+def canonical(data: dict[str, Any]) -> bytes:
+    """What the checksum covers, so that a tool that changes line ends or indentation does no damage."""
+    return json.dumps(data, sort_keys=True, separators=(",", ":")).encode()
 
 
 def encode_copy(copy: StoredTensor | Scalar) -> dict[str, Any]:

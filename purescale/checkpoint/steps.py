@@ -8,16 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from purescale.checkpoint import commit
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.folders import find_steps, is_dcp, scan
 from purescale.checkpoint.keep import delete_later, require_newest
-from purescale.checkpoint.lookup import outline_for_others, slices_to_verify
+from purescale.checkpoint.lookup import opened_together, slices_to_verify
 from purescale.checkpoint.manifest import MANIFEST, Damaged, size_of, unreadable
 from purescale.checkpoint.storage import Location, Place, byte_range, locate, make_folder
-from purescale.comm import Backend
+from purescale.comm import Backend, agreement
 from purescale.comm.agreement import on_first_rank, raising_together, require_same
 from purescale.comm.backend import local_backend
 from purescale.trees.private import untransformed
@@ -132,10 +130,9 @@ def agreed(backend: Backend, directory: Location, **counts: int | None) -> tuple
 
 def on_any_rank(backend: Backend, work: Callable[[], object]) -> bool:
     """Whether `work` gives something true on any rank. Errors are raised on all."""
-    found = bool(raising_together(backend, work))
+    found = raising_together(backend, work)
     with untransformed():
-        backend.group.all_reduce(count := torch.tensor([int(found)], device="cpu"), label="any rank").wait()
-        return bool(count)
+        return agreement.on_any_rank(backend, [found], "any rank")[0]
 
 
 def read_step(
@@ -148,7 +145,7 @@ def read_step(
     """Run `work` on a step, on every rank. Return its result, the step, and all steps.
 
     It starts over if the step is pruned or replaced meanwhile. `work` must raise `Damaged` on all ranks or on
-    none. That is reported with the last good step. Only rank 0's reader knows the slices: see `lookup`.
+    none. That is reported with the last good step. A reader knows only some slices: see `lookup`.
     `dcp` reads a folder of torch.distributed.checkpoint, which is otherwise refused.
     """
     folder, asked = agreed(backend := checked_backend(backend), directory, step=step)
@@ -206,24 +203,22 @@ def _survey(folder: Place, backend: Backend) -> dict[int, Place]:
 
 
 def _opened(path: Place, step: int, backend: Backend, dcp: type[StepReader] | None = None) -> StepReader:
-    """The step, once rank 0 has read its manifest and the others have seen the same one."""
+    """The step, once all ranks have seen the same manifest."""
 
-    def look() -> tuple[type[StepReader], StepReader | None, str | None]:
+    def look() -> tuple[type[StepReader], str | None]:
         if not (kind := dcp if is_dcp(path) else StepReader):
             raise ValueError(
                 f"{path} was written by torch.distributed.checkpoint: read it with ps.checkpoint.read_dcp"
             )
-        reader = None if backend.rank else kind(path)
-        return kind, reader, _head(path / MANIFEST) if backend.size > 1 and kind is StepReader else None
+        return kind, _head(path / MANIFEST) if backend.size > 1 and kind is StepReader else None
 
-    kind, reader, identity = raising_together(backend, look, kinds=[Damaged])
+    kind, identity = raising_together(backend, look, kinds=[Damaged])
     require_same(backend, [kind.__name__, identity], lambda _: _unshared(path), Damaged)
-    manifest = outline_for_others(reader.manifest if reader else None, backend)
-    if kind is StepReader and manifest.step != step:
-        raise Damaged(f"{path} holds step {manifest.step}: give the folder its own name back")
-    if reader:
-        reader.hold_files(backend.size)
-    return reader or kind(path, manifest)
+    reader = opened_together(kind, path, backend)
+    if kind is StepReader and reader.manifest.step != step:
+        raise Damaged(f"{path} holds step {reader.manifest.step}: give the folder its own name back")
+    reader.hold_files(backend.size)
+    return reader
 
 
 def _head(manifest: Place) -> str:

@@ -228,10 +228,10 @@ def written_whole(path: Place) -> AbstractContextManager[BinaryIO]:
     return _upload(path, False) if isinstance(path, Url) else files.written_whole(path)
 
 
-def byte_range(path: Place, start: int, stop: int) -> io.BufferedReader:
-    """The file from `start` on, to be read no further than `stop`."""
+def byte_range(path: Place, start: int, stop: int, ahead: int = REQUEST_BYTES) -> io.BufferedReader:
+    """The file from `start` on, to be read no further than `stop`, in requests of `ahead` bytes."""
     if isinstance(path, Url):
-        return io.BufferedReader(_RemoteFile(path, start, stop), min(max(stop - start, 1), REQUEST_BYTES))
+        return io.BufferedReader(_RemoteFile(path, start, stop), min(max(stop - start, 1), ahead))
     (file := path.open("rb")).seek(start)
     return file
 

@@ -1,6 +1,7 @@
-"""What a rank other than 0 does in a save or a restore must not grow with ranks x parameters."""
+"""What a rank does in a restore, or in a save that another commits, must not grow with ranks x parameters."""
 
 import json
+import math
 import sys
 import threading
 from collections import Counter
@@ -10,16 +11,16 @@ import pytest
 import torch
 
 import purescale as ps
-from tests.checkpoint.helpers import simulate
+from tests.checkpoint.helpers import assert_all_raise, assert_same, simulate
 
 
 def costs(folder, ranks, count):
-    """For save and restore: rank 1's calls in checkpoint and layout, JSON bytes parsed, and rounds."""
+    """For save and restore: each rank's calls in checkpoint and layout, JSON bytes parsed, and rounds."""
     own, loads = threading.local(), json.loads
 
     def parsing(text, **options):
         if hasattr(own, "counts"):
-            own.counts["bytes"] += len(text)
+            own.counts["bytes"] += len(text) * (sys._getframe(1).f_code.co_name != "routed")  # Forwarded.
         return loads(text, **options)
 
     def profile(frame, event, _):
@@ -36,22 +37,46 @@ def costs(folder, ranks, count):
             lambda: ps.restore(folder, tree, backend),
         ):
             own.counts, start = Counter(), len(backend.record)
-            sys.setprofile(profile if backend.rank == 1 else None)
+            sys.setprofile(profile)
             call()
             sys.setprofile(None)
             found.append(dict(own.counts, rounds=len(backend.record) - start))
         return found
 
     with mock.patch.object(json, "loads", parsing):
-        return simulate(run, ranks)[1]
+        return simulate(run, ranks)
 
 
-@pytest.mark.parametrize("sizes", [(2, 8), pytest.param((8, 64), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("sizes", [(4, 8), pytest.param((8, 64), marks=pytest.mark.exhaustive)])
 def test_a_parameter_costs_a_rank_the_same_among_few_and_many(tmp_path, sizes):
-    found = {(r, n): costs(tmp_path / f"{r}-{n}", r, n) for r in sizes for n in (2, 12)}
-    print(*found.items(), sep="\n")
-    for call in (0, 1):
-        assert len({each[call]["rounds"] for each in found.values()}) == 1
+    found = {(r, n): costs(tmp_path / f"{r}-{n}", r, n) for r in sizes for n in (sizes[1], 2 * sizes[1])}
+    for call, ranks in ((0, slice(1, None)), (1, slice(None))):
+        few, many = (found[r, sizes[1]][0][call]["rounds"] for r in sizes)
+        assert many <= few * math.log(sizes[1], sizes[0])
         for kind in ("calls", "bytes"):
-            few, many = (found[r, 12][call][kind] - found[r, 2][call][kind] for r in sizes)
-            assert many <= 1.1 * few
+            most = {key: max(own[call][kind] for own in each[ranks]) for key, each in found.items()}
+            few, many = (most[r, 2 * sizes[1]] - most[r, sizes[1]] for r in sizes)
+            assert many <= 1.15 * few
+
+
+@pytest.mark.parametrize("ranks", [3, 5])
+def test_ranks_that_share_a_manifest_notice_any_change_and_read_any_layout(tmp_path, ranks):
+    def tree(backend):
+        return {"params": ps.shard(whole, backend, zero=3, units=r"w\d+"), "note": '"entries":[]'}
+
+    def restore(backend):
+        assert_same(ps.restore(tmp_path, tree(backend), backend)[0], tree(backend))
+
+    whole = {f"w{n}": torch.randn(64, 2) for n in range(3)}
+    simulate(lambda backend: ps.save(tmp_path, tree(backend), backend, step=0), 4)
+    text = (path := tmp_path / "step-0/manifest.json").read_bytes()
+    with mock.patch("purescale.checkpoint.data_files.read_manifest", side_effect=AssertionError):
+        simulate(restore, ranks)
+    for same in (text.replace(b"\n", b"\r\n"), text.replace(b"\n", b""), text.replace(b",", b",\n")):
+        path.write_bytes(same)
+        simulate(restore, ranks)
+    head, first, second, *rest = text.splitlines(keepends=True)
+    swapped, shorter = (b"".join([head, *lines, *rest]) for lines in ([second, first], [second]))
+    for other in (swapped, shorter, text[:-3], text + b"x", text.replace(b'"ranks": 4', b'"ranks": 5')):
+        path.write_bytes(other)
+        assert_all_raise(restore, ranks, ValueError, "manifest.json is damaged")

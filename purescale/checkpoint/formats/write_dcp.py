@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from purescale.checkpoint.formats.dcp_files import UPDATES
-from purescale.checkpoint.lookup import gathered
+from purescale.checkpoint.lookup import routed
 from purescale.checkpoint.manifest import DCP_METADATA, MANIFEST, ManifestEntry, StoredTensor
 from purescale.checkpoint.names import Claim, NamedTree, unpacked
 from purescale.checkpoint.save import with_lags_as_numbers
@@ -109,7 +109,7 @@ def write_dcp(
         raise ValueError(f"{strays[0]!r} differs by rank, and this format has room for one: leave it out")
     shapes = {entry.names[0]: stored.shape for entry in entries for stored in entry.tensors}
     on_first_rank(backend, lambda: _require_free(folder))
-    written = gathered(raising_together(backend, write), backend)
+    written = list(routed({0: raising_together(backend, write)}, backend).values())
     on_first_rank(backend, lambda: _write_metadata(folder, entries, keys, written))
 
 
