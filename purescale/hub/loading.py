@@ -6,18 +6,18 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
 
 from purescale.comm.agreement import raising_together
 from purescale.comm.backend import Backend
 from purescale.files import local_path
 from purescale.hub.conversions import DTYPES, as_the_model_names
+from purescale.hub.edited import EditedModel
 from purescale.hub.initialiser import OwnInitialiser
 from purescale.hub.private import construct, may_be_missing, never_saved, transformers
 from purescale.modules import Apply, functional
@@ -25,7 +25,7 @@ from purescale.modules.functional import parameters_of
 from purescale.modules.huggingface import obsolete_names
 from purescale.modules.pretrained import Init, Stored, WeightFiles, list_tensors, read_index
 from purescale.sharding import shard
-from purescale.trees.outline import Outline, outline_of
+from purescale.trees.outline import outline_of
 from purescale.trees.selectors import Selector, select_parameters
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ def meta_pretrained(
     """A Hugging Face model with meta parameters, and the `init` with which `shard` fills them.
 
     Its ties, buffers, types, mode and generation config are those that transformers' `from_pretrained` gives.
-    `init` reads one parameter at a time, and finds it also if the model has since been wrapped.
+    `init` reads one parameter at a time, also if the model has since been wrapped, has had its token
+    embeddings resized, or has been given adapters by peft.
 
     Args:
         source: A name on the hub or a folder, with safetensors files. Or a config, to start from scratch.
@@ -105,14 +106,21 @@ def meta_pretrained(
         source = str(path := local_path(source))
         if not path.is_dir() and (path.exists() or len(path.parts) > 2 or path.is_absolute()):
             raise FileNotFoundError(f"{source} is neither a folder nor a name on the hub")
+        if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+            raise ValueError(
+                f"{source} holds only an adapter: load its base, then peft.PeftModel.from_pretrained"
+            )
         reader = getattr(cls, "config_class", None) or hf.AutoConfig
         hub_and_trust = hub | (trust if reader is hf.AutoConfig else {})
         settings, unused = reader.from_pretrained(
             source, return_unused_kwargs=True, **hub_and_trust, **config
         )
         unknown, settings.name_or_path = [key for key in config if key in unused], source
-        if getattr(settings, "quantization_config", None):
-            raise ValueError(f"{source} is quantised, which is not supported: load the unquantised model")
+        if getattr(settings, "quantization_config", None) or "quantization_config" in config:
+            raise ValueError(
+                f"{source} is quantised, or is to be, and such weights cannot start on meta. Load the "
+                "unquantised model; for QLoRA, load it with transformers, then call functional and shard"
+            )
         stored = _stored_tensors(source, hub)
     if unknown:
         raise TypeError(f"{unknown[0]!r} is neither an option nor a setting of {type(settings).__name__}")
@@ -123,10 +131,10 @@ def meta_pretrained(
     build = partial(construct, cls, settings, **options, **(trust if hasattr(cls, "from_config") else {}))
     model, init = build(), OwnInitialiser(build)
     if from_scratch:
-        return model, _ByIdentity(model, init)
+        return model, EditedModel(model, init)
     if model.eval().can_generate():
         _read_generation_config(model, source, hub)
-    return model, _ByIdentity(model, _weight_files(model, source, stored, fresh, init))
+    return model, EditedModel(model, _weight_files(model, source, stored, fresh, init))
 
 
 def _take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -221,30 +229,3 @@ def _report(model: Any, source: str, missing: list[str], unused: list[str]) -> N
         warnings.warn(f"{source} lacks these of {cls}, so they are new: {missing}", stacklevel=4)
     if unused:
         warnings.warn(f"{cls} does not use {len(unused)} tensors of {source}: {unused[:8]}", stacklevel=4)
-
-
-class _ByIdentity:
-    """An `init` that knows each parameter by what it is. Wrapping the model or a layer changes the names."""
-
-    def __init__(self, model: nn.Module, init: Init) -> None:
-        self._model, self._init = model, init
-        self._first_names = {parameter: name for name, parameter in model.named_parameters()}
-        self._now = dict(model.named_parameters(remove_duplicate=False))
-
-    def check(self, outline: Outline, unfilled: Collection[str]) -> None:
-        self._now = dict(self._model.named_parameters(remove_duplicate=False))
-        for path in sorted(unfilled):
-            self._first_name(path)
-
-    def __call__(self, path: str, meta: Tensor, generator: torch.Generator) -> Tensor:
-        return self._init(self._first_name(path), meta, generator)
-
-    def _first_name(self, path: str) -> str:
-        parts = path.split(".")
-        for start in range(len(parts)):
-            if (parameter := self._now.get(".".join(parts[start:]))) in self._first_names:
-                return self._first_names[parameter]
-        raise ValueError(
-            f"{path!r} is on the meta device, but is not one of the parameters that meta_pretrained gave. "
-            "Give it values before ps.shard"
-        )

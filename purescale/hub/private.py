@@ -11,6 +11,7 @@ import torch
 from purescale.modules import meta_parameters
 
 USED_CONVERSIONS = "_weight_conversions"
+MEAN_RESIZERS = "_init_added_embeddings_weights_with_mean", "_init_added_lm_head_bias_with_mean"
 
 
 def transformers(submodule: str = "") -> Any:

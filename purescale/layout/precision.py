@@ -14,6 +14,7 @@ from purescale.trees.selectors import Selector, select_parameters
 _STATISTICS = "_NormBase"
 _ROUNDED = {"Linear", "_ConvNd", "MultiheadAttention", "Embedding", "Conv1D", "_GroupedLinear"}
 _NEVER_ROUNDED = {"RNNBase", "RNNCellBase", "EmbeddingBag", "Bilinear", "LayerNorm", "ParametrizationList"}
+_PACKED = {"Linear4bit", "Embedding4bit"}  # Their bits may be stored as floats, which are no numbers.
 _OPERANDS = re.compile(r"(\w+_proj_)?(weight|bias)")
 _TABLES = re.compile(r"pos|emb")
 _LARGE = 2**16
@@ -27,7 +28,8 @@ def as_stored(outline: Outline, param_dtype: torch.dtype | None, full_precision:
     classes, dtypes = _classes(outline), list(outline.dtypes)
     for place, (path, own) in enumerate(zip(outline.paths, outline.dtypes, strict=True)):
         is_kept = path in exact or _STATISTICS in classes[path]
-        if param_dtype and own.is_floating_point and not (is_kept and own.itemsize > param_dtype.itemsize):
+        is_cast = _is_floating(path, own, classes[path])
+        if param_dtype and is_cast and not (is_kept and own.itemsize > param_dtype.itemsize):
             dtypes[place] = param_dtype
     return replace(outline, structure=replace(outline.structure, full_precision=exact), dtypes=tuple(dtypes))
 
@@ -36,13 +38,12 @@ def plan_precision(outline: Outline, dtype: torch.dtype) -> Precision:
     """In 16 bits, only the weights that autocast would round anyway lose digits, and embeddings."""
     exact, classes, dtypes = outline.structure.full_precision, _classes(outline), {}
     for path, own in zip(outline.paths, outline.dtypes, strict=True):
-        is_kept = not own.is_floating_point or path in exact or _STATISTICS in classes[path]
+        is_kept = not _is_floating(path, own, classes[path]) or path in exact or _STATISTICS in classes[path]
         if dtype.itemsize == 2 < own.itemsize:
             is_kept = is_kept or not _is_operand(path, outline.shape(path), classes[path])
         dtypes[path] = own if is_kept else dtype
-    stored = {
-        name: own for name in outline.structure.positions if (own := outline.dtype(name)).is_floating_point
-    }
+    floating = (path for path in outline.paths if _is_floating(path, outline.dtype(path), classes[path]))
+    stored = {name: outline.dtype(path) for path in floating for name in outline.names_of[path]}
     wide = {
         name for path in exact if dtypes[path].itemsize > dtype.itemsize for name in outline.names_of[path]
     }
@@ -50,6 +51,10 @@ def plan_precision(outline: Outline, dtype: torch.dtype) -> Precision:
     return Precision(
         dtype, stored, {name: dtypes[outline.first_name(name)] for name in stored}, frozenset(modules)
     )
+
+
+def _is_floating(path: str, dtype: torch.dtype, classes: set[str]) -> bool:
+    return dtype.is_floating_point and not (classes & _PACKED and path.endswith("weight"))
 
 
 def _is_operand(path: str, shape: tuple[int, ...], classes: set[str]) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from purescale.modules.checking import weights_of
 from purescale.modules.cloner import Clone, Cloner, Tensors
-from purescale.modules.huggingface import restore_configs
+from purescale.modules.huggingface import restore_configs, without_adapters
 from purescale.modules.in_graph import TracedModule
 from purescale.modules.modes import in_mode
 from purescale.modules.private import STATE_DICT_HOOKS
@@ -39,7 +39,7 @@ class Apply(Opaque):
         self._cloner, self._method = cloner, method
         self._runner = Runner(cloner, partial(_call, method), cloner.buffers, _THREAD_BUFFERS)
         self._traced = TracedModule(cloner)
-        self._derived: dict[str | bool, Apply] = {}  # Each has learnt which checks it can skip.
+        self._derived: dict[str | bool | None, Apply] = {}  # Each has learnt which checks it can skip.
 
     def __call__(self, params: Tensors, /, *args: Any, **kwargs: Any) -> Any:
         """The module's output with these parameters.
@@ -89,6 +89,12 @@ class Apply(Opaque):
         if (training := bool(training)) not in self._derived:
             self._derived[training] = Apply(in_mode(self._cloner, training), self._method)
         return self._derived[training]
+
+    def without_adapters(self) -> "Apply":
+        """An `apply` for a peft model's base, on the same parameters. This one is unchanged."""
+        if None not in self._derived:
+            self._derived[None] = Apply(without_adapters(self._cloner), self._method)
+        return self._derived[None]
 
     def bind(self, params: Tensors, buffers: Tensors | None = None) -> nn.Module:
         """A new module on these parameters, with its own copy of the buffers.

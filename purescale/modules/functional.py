@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purescale.modules import batch_norm, huggingface, mixtures
+from purescale.modules import batch_norm, huggingface, mixtures, quantised
 from purescale.modules.apply import Apply
 from purescale.modules.cloner import Cloner, Tensors, Transform
 from purescale.modules.compilation import compile_modules, compiled_modules, repeated_blocks
@@ -76,6 +76,7 @@ def functional(
     # What to keep of a compiled module is chosen among its graph's operations.
     within = recomputed.intersection(compiled if checked_policy(remat_policy) == "selective" else ())
     transforms: tuple[Transform, ...] = (
+        *quantised.transforms_for(module),
         *batch_norm.transforms_for(snapshot),
         *mixtures.transforms_for(snapshot, outline),
         *huggingface.transforms_for(snapshot, recomputed, call_recomputed, bool(compile)),
@@ -130,6 +131,7 @@ def _buffers_of(module: nn.Module, given: Tensors) -> dict[str, Tensor]:
             raise ValueError(f"the module has no buffer {name!r}")
         if not isinstance(value, Tensor) or value.shape != own[name].shape:
             raise ValueError(f"buffer {name!r} must be a tensor of shape {tuple(own[name].shape)}")
+    given = {**huggingface.unfilled_token_backups(own), **given}
     return {name: given.get(name, buffer).detach() for name, buffer in own.items()}
 
 

@@ -4,13 +4,16 @@ import copy
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from purescale.modules.cloner import Clone, Transform
+from purescale.modules.cloner import Clone, Cloner, Tensors, Transform
 from purescale.modules.private import (
+    ADAPTERS_ARE_OFF,
     CHECKPOINT_FUNCTION,
     FORWARD_HOOKS,
     IGNORED_ON_LOAD,
@@ -85,6 +88,30 @@ def keep_kernels(modules: Iterable[nn.Module]) -> None:
     for state in map(vars, modules):
         if USE_KERNELS in state:
             state[USE_KERNELS] = False
+
+
+def without_adapters(cloner: Cloner) -> Cloner:
+    """Its clones are as inside peft's `disable_adapter`."""
+    states = [part.attributes for part in cloner.snapshot.submodules]
+    layers = [n for n, x in enumerate(cloner.snapshot.submodules) if hasattr(x.cls, "disable_adapters")]
+    configs = [config for state in states for config in state.get("peft_config", {}).values()]
+    if not layers or any(config.is_prompt_learning for config in configs):
+        raise ValueError(
+            "the module has no adapter layers of peft. To turn off a learnt prompt, make an apply inside "
+            "its context: `with module.disable_adapter(): base, _ = ps.functional(module)`"
+        )
+    return replace(cloner, transforms=(*cloner.transforms, partial(_turn_adapters_off, layers)))
+
+
+def _turn_adapters_off(layers: list[int], clone: Clone) -> None:
+    for number in layers:
+        vars(clone.modules[number])[ADAPTERS_ARE_OFF] = True
+
+
+def unfilled_token_backups(buffers: Tensors) -> dict[str, Tensor]:
+    """peft keeps trainable tokens' first rows only to undo a merge. After a meta start they are unknown."""
+    unfilled = {name: x for name, x in buffers.items() if x.is_meta and ".trainable_tokens_original." in name}
+    return {name: torch.full_like(x, torch.nan, device="cpu") for name, x in unfilled.items()}
 
 
 def kept_in_float32(module: nn.Module) -> Iterator[str]:

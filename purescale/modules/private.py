@@ -30,6 +30,8 @@ IGNORED_ON_LOAD = "_keys_to_ignore_on_load_unexpected"
 KEPT_IN_FLOAT32 = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 # Its public setter also resets kernels that the original model shares.
 USE_KERNELS = "_use_kernels"
+# peft's public switch also sets each weight's requires_grad, and is undone before a recomputation.
+ADAPTERS_ARE_OFF = "_disable_adapters"
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -173,6 +173,8 @@ def scatter(
         raise ValueError(f"the parameter {path!r} is on the meta device; pass init= to fill it")
     if hasattr(init, "check"):
         init.check(layout.outline, meta)  # type: ignore[union-attr]
+    if hasattr(init, "with_seed"):  # Some parameters are drawn together, as an adapter's two matrices are.
+        init = init.with_seed(seed)  # type: ignore[union-attr]
 
     def initialise(init: Init) -> None:
         value_of = partial(_initialise, init, seed, layout.outline, backend.device)

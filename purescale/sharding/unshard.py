@@ -12,26 +12,30 @@ from purescale.comm.collectives import all_gather_json
 from purescale.comm.differentiable import linear_map
 from purescale.layout.buckets import Bucket
 from purescale.layout.layout import ShardLayout
-from purescale.layout.sharded import Sharded, bucket_leaves
+from purescale.layout.sharded import Sharded, bucket_leaves, describe, take_part
 from purescale.layout.split import join_shares
 from purescale.layout.unreached import unmarked, unused_in, with_marks
 from purescale.sharding.mesh import require_fit
 from purescale.trees.dtypes import dtype_named, name_of
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree
+from purescale.trees.params import Params
+from purescale.trees.selectors import Selector, select_parameters
 
 
 def unshard(
     tree: PyTree,
     backend: Backend | None,
     *,
+    only: Selector | None = None,
     to_rank: int | None = None,
     device: torch.device | str | None = None,
 ) -> PyTree:
     """The whole tree of parameters, gradients or state, in new tensors. Every rank calls it.
 
     Each `Sharded` in `tree` is replaced, one bucket at a time; other leaves pass through. With `to_rank`,
-    the other ranks get None. With `device="cpu"`, the GPU never holds more than a bucket of it.
+    the other ranks get None. With `device="cpu"`, the GPU never holds more than a bucket of it. With
+    `only`, each `Sharded` or `Params` gives a `Params` of just the selected parameters, such as an adapter's.
 
     It is differentiable: a slice's gradient is that of the sum of all ranks' results.
 
@@ -45,6 +49,9 @@ def unshard(
     if backend is not None:
         backend.checks.require()
 
+    if only is not None:
+        tree = _selected(tree, only)
+
     def join(node: PyTree) -> PyTree:
         if isinstance(node, Lags):
             return whole_lags(node, backend)
@@ -54,6 +61,16 @@ def unshard(
 
     whole = optree.tree_map(join, tree, is_leaf=lambda node: isinstance(node, Sharded | Lags))
     return whole if backend is None or to_rank in (None, backend.rank) else None
+
+
+def _selected(tree: PyTree, only: Selector) -> PyTree:
+    def select(node: PyTree) -> PyTree:
+        if not isinstance(node, Sharded | Params):
+            return node
+        paths = select_parameters(only, describe(node), role="only")
+        return take_part(node, paths) if isinstance(node, Sharded) else node.select(paths)
+
+    return optree.tree_map(select, tree, is_leaf=lambda node: isinstance(node, Sharded | Params | Lags))
 
 
 def whole_lags(lags: Lags, backend: Backend | None) -> Lags:

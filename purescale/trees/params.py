@@ -149,6 +149,11 @@ class Params(Mapping[str, Tensor]):
             leaves[self._structure.positions[name]] = tensor
         return self.tree_unflatten(self._structure, leaves)
 
+    def select(self, names: Iterable[str]) -> Self:
+        """Just these parameters, with their ties."""
+        structure = self._structure.select(names)
+        return self.tree_unflatten(structure, map(self.__getitem__, structure.names))
+
     def __repr__(self) -> str:
         return f"Params({dict(self)!r})"
 

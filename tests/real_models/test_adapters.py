@@ -1,0 +1,173 @@
+"""peft's models from a meta start, against the same steps on a model that transformers has loaded."""
+
+import cloudpickle
+import peft
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+import purescale as ps
+from tests.real_models.training import simulate
+
+WORDS = 32
+IDS = torch.randint(WORDS, (4, 5), generator=torch.Generator().manual_seed(0))
+slow = pytest.mark.exhaustive
+
+
+def save_base(folder, seed=0, tied=True, layers=2):
+    """Qwen's attention has biases."""
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = hf.Qwen2Config(**sizes, vocab_size=WORDS, num_hidden_layers=layers, tie_word_embeddings=tied)
+    model = hf.Qwen2ForCausalLM(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.05)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_base(tmp_path_factory.mktemp("base"))
+
+
+def load(folder, **options):
+    return hf.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "down_proj"], **options})
+
+
+def start(folder, edit, backend=None, **options):
+    model, init = ps.meta_pretrained(folder)
+    apply, params = ps.functional(edit(model))
+    return apply, ps.shard(params, backend, init=init, **options)
+
+
+def adapt(config, words=None, **resizing):
+    def edit(model):
+        if words:
+            model.resize_token_embeddings(words, **resizing)
+        return peft.get_peft_model(model, config())
+
+    return edit
+
+
+def trained(apply, params, backend, ids=IDS):
+    """The parameters after two steps of SGD."""
+    opt = ps.optim.sgd(0.5)
+    state = opt.init(params)
+    grad_fn = ps.value_and_grad(lambda params, ids: apply(params, input_ids=ids, labels=ids).loss, backend)
+    for _ in range(2):
+        _, grads = grad_fn(params, ids.chunk(backend.size)[backend.rank])
+        params, state = ps.step(opt, params, state, grads, backend)
+    return params
+
+
+def train_plainly(model, ids=IDS):
+    opt = torch.optim.SGD(model.parameters(), 0.5)
+    for _ in range(2):
+        opt.zero_grad()
+        model(input_ids=ids, labels=ids).loss.backward()
+        opt.step()
+    return model
+
+
+EDITS = {
+    "lora": adapt(lora),
+    "dora": adapt(lambda: lora(use_dora=True)),
+    "saved modules": adapt(lambda: lora(modules_to_save=["embed_tokens", "lm_head"]), WORDS + 3),
+    "trainable tokens": adapt(lambda: lora(trainable_token_indices=[1, WORDS + 1]), WORDS + 3),
+    "pissa": adapt(lambda: lora(init_lora_weights="pissa")),
+    "all": adapt(lambda: lora(target_modules="all-linear", rank_pattern={"v_proj": 3})),
+    "embeddings": adapt(lambda: lora(target_modules=["embed_tokens", "lm_head"])),
+    "tied copies": adapt(lambda: lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True), WORDS - 1),
+    "only tokens": adapt(lambda: peft.TrainableTokensConfig(token_indices=[3]), WORDS + 3),
+    "ia3": adapt(lambda: peft.IA3Config(target_modules=["k_proj", "up_proj"], feedforward_modules=["up_proj"])),
+    "loha": adapt(lambda: peft.LoHaConfig(r=2, target_modules=["q_proj"])),
+}
+QUICK = [("dora", True, 0), ("saved modules", False, 3), ("trainable tokens", True, 3)]
+ALL = [(name, tied, zero) for name in EDITS for tied, zero in [(True, 3), (False, 0)]]
+
+
+@pytest.mark.parametrize(("name", "tied", "zero"), [*QUICK, *(pytest.param(*x, marks=slow) for x in ALL)])
+def test_a_peft_model_starts_trains_and_exports_as_in_peft(name, tied, zero, tmp_path):
+    folder = save_base(tmp_path / "base", tied=tied)
+    plain = EDITS[name](load(folder))
+    ids = (IDS + 3) % plain.config.vocab_size
+
+    def run(backend):
+        apply, params = start(folder, EDITS[name], backend, zero=zero)
+        first, params = ps.unshard(params, backend), trained(apply, params, backend, ids)
+        ps.save_pretrained(tmp_path / "out", apply, params, backend)
+        return first, ps.unshard(params, backend)
+
+    first, last = simulate(run)[0]
+    assert first.keys() == dict(plain.named_parameters()).keys()
+    with torch.no_grad():
+        for path, weight in plain.named_parameters():
+            is_drawn = name != "pissa" and any(x in path for x in ("lora_A", "embedding_B", "hada"))
+            if is_drawn:
+                assert_close(first[path].std(), weight.std(), rtol=0.3, atol=0)
+            else:
+                assert_close(first[path], weight, rtol=0, atol=1e-4)
+            weight.copy_(first[path])
+    assert_close(dict(last), dict(train_plainly(plain, ids).named_parameters()), rtol=0, atol=1e-4)
+    again = load(folder)
+    again.resize_token_embeddings(plain.config.vocab_size)
+    again = peft.PeftModel.from_pretrained(again, tmp_path / "out")
+    assert_close(again(input_ids=ids).logits, plain(input_ids=ids).logits, rtol=0, atol=1e-3)
+
+
+def test_the_seed_alone_decides_the_start(base):
+    edit = adapt(lora, WORDS + 8, mean_resizing=False)
+
+    def whole(backend, seed):
+        return dict(ps.unshard(start(base, edit, backend, seed=seed)[1], backend))
+
+    one, three, other = whole(None, 1), simulate(whole, 1, ranks=3)[2], whole(None, 2)
+    assert_close(one, three, rtol=0, atol=0)
+    differing = {path for path in one if not one[path].equal(other[path])}
+    assert differing == {path for path in one if "lora_A" in path or "embed_tokens" in path}
+    assert 0.015 < one["base_model.model.model.embed_tokens.weight"][WORDS:].std() < 0.025
+
+
+def test_a_trained_adapter_is_loaded_onto_a_meta_model_and_can_be_turned_off(base, tmp_path):
+    plain = peft.get_peft_model(load(base), lora(init_lora_weights=False, modules_to_save=["norm"]))
+    train_plainly(plain).save_pretrained(tmp_path)
+    apply, params = start(base, lambda model: peft.PeftModel.from_pretrained(model, tmp_path))
+    apply, whole = cloudpickle.loads(cloudpickle.dumps(apply)), ps.unshard(params, None)
+    for _ in range(2):
+        assert_close(apply(whole, IDS).logits, plain(IDS).logits)
+        assert_close(apply.without_adapters()(whole, IDS).logits, load(base)(IDS).logits)
+    with pytest.raises(ValueError, match="low_cpu_mem_usage=False"):
+        start(base, lambda model: peft.PeftModel.from_pretrained(model, tmp_path, low_cpu_mem_usage=True))
+    with pytest.raises(ValueError, match="holds only an adapter"):
+        ps.meta_pretrained(tmp_path)
+
+
+def test_the_base_is_a_reference_inside_a_recomputed_loss(base):
+    plain = peft.get_peft_model(load(base), lora(init_lora_weights=False))
+    apply, whole = ps.functional(plain, remat=r".*layers\.\d+")
+    (plain(IDS).logits - load(base)(IDS).logits).square().mean().backward()
+
+    def loss_fn(params, ids):
+        return (apply(params, ids).logits - apply.without_adapters()(params, ids).logits).square().mean()
+
+    def run(backend):
+        grads = ps.value_and_grad(loss_fn, backend)(ps.shard(whole, backend), IDS.chunk(2)[backend.rank])[1]
+        return dict(ps.unshard(grads, backend, only=".*lora_.*"))
+
+    assert_close(simulate(run)[0], {k: x.grad for k, x in plain.named_parameters() if x.requires_grad})
+
+
+def test_what_cannot_start_on_meta_or_be_turned_off_is_named(base):
+    edit = adapt(lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(ValueError, match=r"'prompt_encoder.* is on the meta device"):
+        start(base, edit)
+    for model in (load(base), edit(load(base))):
+        with pytest.raises(ValueError, match="no adapter layers"):
+            ps.functional(model)[0].without_adapters()
