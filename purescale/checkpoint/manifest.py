@@ -5,7 +5,7 @@ import json
 import math
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby, pairwise
 from operator import attrgetter, itemgetter
@@ -114,6 +114,8 @@ class Manifest:
     entries: tuple[ManifestEntry, ...]
     parts: tuple[str, ...] | None
     """The tree's top-level entries that are not leaves. None if the writer did not say."""
+    omitted: dict[str, str] = field(default_factory=dict)
+    """The fingerprint of each frozen parameter that was left out."""
 
     @cached_property
     def by_name(self) -> dict[str, ManifestEntry]:
@@ -154,7 +156,7 @@ def head_of(manifest: Manifest) -> dict[str, Any]:
         "ranks": manifest.ranks,
         "block_bytes": manifest.block_bytes,
         "files": files,
-    }
+    } | ({"omitted": manifest.omitted} if manifest.omitted else {})
     return head if manifest.parts is None else head | {"parts": manifest.parts}
 
 
@@ -192,7 +194,9 @@ def decoded(data: dict[str, Any]) -> Manifest:
         for entry in data["entries"]
     )
     parts = tuple(map(str, data["parts"])) if "parts" in data else None
-    _check(manifest := Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries, parts))
+    manifest = Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries, parts)
+    manifest.omitted.update(data.get("omitted", {}).items())
+    _check(manifest)
     return manifest
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import optree
 import torch
 from torch import Tensor
 
 from purescale.checkpoint.data_files import StepReader
+from purescale.checkpoint.frozen import fingerprints, frozen_names
 from purescale.checkpoint.lookup import slices_for
 from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry, Scalar, StoredTensor
 from purescale.checkpoint.names import LISTED, Claim, NamedTree, is_within, repacked, uncompiled, unpacked
@@ -49,6 +50,7 @@ def restore(
     *,
     step: int | None = None,
     strict: bool = True,
+    missing: Literal["error", "keep"] = "error",
     donate: bool = False,
 ) -> tuple[PyTree, int]:
     """Read a checkpoint into a new tree that is laid out as `like`, and return it with its step.
@@ -64,6 +66,8 @@ def restore(
         backend: The ranks that restore together; None for one process.
         step: By default the newest.
         strict: With False, `like` may leave out anything, such as some of a model's layers.
+        missing: With "keep", what the checkpoint lacks keeps the value that it has in `like`. Parameters
+            that `save(frozen=False)` left out must have the values that they had then.
         donate: Read into the memory of `like`, so that none is needed twice. That consumes its tensors once
             they are known to fit, even if a file then proves damaged.
 
@@ -78,8 +82,10 @@ def restore(
         ({'w': tensor([1., 1.]), 'epoch': 3}, 100)
     """
     backend = checked_backend(backend)
+    if missing not in ("error", "keep"):
+        raise ValueError(f"missing must be 'error' or 'keep', not {missing!r}")
     open_step = partial(read_step, directory, backend, step)
-    return restore_from(open_step, like, backend, strict, donate, as_compiled_here)[:2]
+    return restore_from(open_step, like, backend, strict, donate, as_compiled_here, missing == "keep")[:2]
 
 
 def restore_from(
@@ -89,6 +95,7 @@ def restore_from(
     strict: bool,
     donate: bool,
     view: Callable[[NamedTree, Manifest], View],
+    keeps: bool = False,
 ) -> T:
     """`open_step` runs a function on a step's reader. `view` gives its entries the names that `like` uses."""
     like, written_to = unpacked(like), False
@@ -97,11 +104,11 @@ def restore_from(
         nonlocal written_to
 
         def match() -> _Restore:
-            return _Restore(
-                named := NamedTree(like), reader, view(named, reader.manifest), backend, strict, donate
-            )
+            named, frozen = NamedTree(like), set(frozen_names(like)) if keeps else None
+            return _Restore(named, reader, view(named, reader.manifest), backend, strict, donate, frozen)
 
         job = raising_together(backend, match)
+        job.require_same_base()
         job.locate()
         written_to = donate
         return repacked(raising_together(backend, job.read, kinds=[Damaged]))
@@ -130,27 +137,56 @@ class _Restore:
     """Reads this rank's part of a tree. Making one raises unless all of the tree fits."""
 
     def __init__(
-        self, like: NamedTree, reader: StepReader, view: View, backend: Backend, strict: bool, donate: bool
+        self,
+        like: NamedTree,
+        reader: StepReader,
+        view: View,
+        backend: Backend,
+        strict: bool,
+        donate: bool,
+        frozen: set[str] | None,
     ) -> None:
+        """`frozen` names the frozen parameters of `like`, if what the checkpoint lacks is to be kept."""
         self._like, self._reader, self._backend, self._donate = like, reader, backend, donate
         manifest, self._stored_names, fills = view
         self._entries = manifest.by_name
+        self._omitted = {uncompiled(name): mark for name, mark in manifest.omitted.items()}
         self._tensors: dict[tuple[int, str], Tensor] = {}
         # By first name in the tree: the stored name with this rank's copy, or else a number to start from.
         self._sources: dict[str, tuple[str, Any]] = {}
-        self._fills = unfrozen_values(like, self._entries) | fills
+        known = self._omitted | self._entries
+        self._fills = unfrozen_values(like, known) | fills
         self._unfrozen: dict[str, dict[str, list[str]]] = {}
         for path in (path for path, node in like.nodes if isinstance(node, Lags)):
             for name in (name for name in self._entries if is_within(name, path)):
                 like.claims[name] = Claim((name,), 0)
                 like.names.add(name)
-            self._unfrozen[path] = unfrozen_moments(like, self._entries, path.removesuffix(LAGS))
+            self._unfrozen[path] = unfrozen_moments(like, known, path.removesuffix(LAGS))
             self._fills = dict.fromkeys(chain(*self._unfrozen[path].values()), 0) | self._fills
+        absent = {name for name, claim in like.claims.items() if self._entries.keys().isdisjoint(claim.names)}
+        self._kept = set() if frozen is None else absent - self._fills.keys()
+        tops = set(map(_top, self._omitted))
+        for name in sorted(self._kept.intersection(frozen or ())) if strict else ():
+            if _top(name) in tops and uncompiled(name) not in self._omitted:
+                raise self._misfit(f"it was trained on another base, which has no {name!r}")
+        for name, node in like.nodes:
+            if name in self._kept and isinstance(node, Tensor) and node.is_meta:
+                raise self._misfit(f"it has no {name!r}, and a meta tensor has no values to keep")
         for name, claim in like.claims.items():
-            if claim.held and name not in self._fills:
+            if claim.held and name not in self._fills and name not in self._kept:
                 self._sources[name] = self._match(claim)
         if strict and (extra := _left_over(like, manifest)) is not None:
             raise self._misfit(f"it also has {extra!r}. To leave that out, pass strict=False")
+
+    def require_same_base(self) -> None:
+        """Every rank calls it."""
+        names = [name for name in self._kept if uncompiled(name) in self._omitted]
+        ours = fingerprints(self._like, names, self._backend)
+        if others := [name for name, mark in ours.items() if mark != self._omitted[uncompiled(name)]]:
+            raise self._misfit(
+                f"it was trained on another base, whose {others[0]!r} had other values ({len(others)} of "
+                f"{len(ours)} frozen parameters differ). Load the same base, rounded to the same type"
+            )
 
     def locate(self) -> None:
         """Learn where the elements lie that this rank holds. Every rank calls it."""
@@ -173,6 +209,11 @@ class _Restore:
     def _match(self, claim: Claim) -> tuple[str, StoredTensor | Scalar]:
         """This rank's copy of the entry that has any of a tied weight's names."""
         present = [name for name in claim.names if name in self._entries]
+        if not present and uncompiled(claim.names[0]) in self._omitted:
+            raise self._misfit(
+                f"it was saved with frozen=False, so it has no {claim.names[0]!r}. Load the base into the "
+                "tree, and pass missing='keep'"
+            )
         if not present:
             held = [name for name in self._entries if is_within(name, claim.names[0].partition(".")[0])]
             some = ", ".join(map(repr, (held or list(self._entries))[:3]))
@@ -202,11 +243,13 @@ class _Restore:
         if isinstance(like, Tensor):
             return self._read_tensor(path, like)
         if not isinstance(like, Sharded):
-            return self._sources[path][1]
+            return like if path in self._kept else self._sources[path][1]
         tree = Sharded(like.layout, self._allocate(like.leaves))
-        for _, piece, values in local_pieces(tree):
+        for (_, piece, values), (*_, given) in zip(local_pieces(tree), local_pieces(like), strict=True):
             if source := self._sources.get(join(path, piece.path)):
                 self._reader.read_into(values, *source, region_of(piece))
+            elif join(path, piece.path) in self._kept:
+                values.copy_(given)
             else:
                 values.fill_(self._fills[join(path, piece.path)])
         return tree
@@ -221,6 +264,8 @@ class _Restore:
         return like.holding(lags)
 
     def _read_tensor(self, path: str, like: Tensor) -> Tensor:
+        if path in self._kept:  # A value may be shared, unless it is about to be consumed.
+            return like.detach().requires_grad_(like.requires_grad) if self._donate else like
         if path not in self._sources:
             return self._allocate([like])[0].fill_(self._fills[path])
         name, stored = self._sources[path]
@@ -271,6 +316,10 @@ def _left_over(like: NamedTree, manifest: Manifest) -> str | None:
         if (in_list or in_state_dict) and _is_weight(name, entry):
             return name
     return None
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _is_under(name: str, paths: set[str]) -> bool:

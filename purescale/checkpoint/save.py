@@ -14,6 +14,7 @@ import torch
 
 from purescale.checkpoint import commit, data_files
 from purescale.checkpoint.folders import step_path
+from purescale.checkpoint.frozen import fingerprints, frozen_names, without_frozen
 from purescale.checkpoint.keep import begin_step, flaws_of, prune, require_no_worse
 from purescale.checkpoint.manifest import (
     File,
@@ -50,6 +51,7 @@ def save(
     step: int,
     keep: int | None = ...,
     keep_every: int | None = ...,
+    frozen: bool = ...,
     wait: Literal[True] = ...,
 ) -> None: ...
 @overload
@@ -61,6 +63,7 @@ def save(
     step: int,
     keep: int | None = ...,
     keep_every: int | None = ...,
+    frozen: bool = ...,
     wait: Literal[False],
 ) -> Handle[None]: ...
 def save(
@@ -71,6 +74,7 @@ def save(
     step: int,
     keep: int | None = None,
     keep_every: int | None = None,
+    frozen: bool = True,
     wait: bool = True,
 ) -> Handle[None] | None:
     """Save a tree as `directory/step-<step>`, from which any layout can restore it.
@@ -87,6 +91,8 @@ def save(
         keep: Once this step is whole, delete earlier ones so that `keep` remain. It spares steps of another
             model, write-protected ones, and the last good ones if this one has diverged.
         keep_every: `keep` also spares the steps whose number is a multiple of this.
+        frozen: With False, frozen parameters such as an adapter's base are left out, but for a fingerprint
+            of each. Restore with `missing="keep"`.
         wait: With False, copy the values, write them in the background and return a handle. The step appears
             as soon as it is written. Every rank must call the handle's `wait()`, which raises any error.
 
@@ -110,7 +116,8 @@ def save(
 
     def check() -> tuple[NamedTree, dict[str, Claim]]:
         backend.checks.require()
-        return (named := NamedTree(stored)), claims_to_save(named, backend)
+        named = NamedTree(stored if frozen else without_frozen(stored))
+        return named, claims_to_save(named, backend)
 
     def take_slices() -> list[HeldSlice]:
         held = held_slices(named, entries, backend)
@@ -119,8 +126,9 @@ def save(
     named, claims = raising_together(backend, check)
     entries = agree_on_entries(claims, backend)
     slices = raising_together(backend, take_slices)
+    omitted = {} if frozen else fingerprints(NamedTree(stored), [*frozen_names(stored)], backend)
     mark, replaces = on_first_rank(backend, lambda: begin_step(folder, number, entries))
-    draft = Manifest(number, backend.size, data_files.BLOCK_BYTES, {}, tuple(entries), named.parts)
+    draft = Manifest(number, backend.size, data_files.BLOCK_BYTES, {}, tuple(entries), named.parts, omitted)
     job = Save(step_path(folder, number) / mark, draft, replaces, keep, keep_every)
     if wait:
         job.finish(backend, lambda: job.write(backend.rank, slices))

@@ -40,7 +40,9 @@ class EditedModel:
     def with_seed(self, seed: int) -> Init:
         return partial(self, seed=seed)
 
-    def __call__(self, path: str, meta: Tensor, generator: torch.Generator, seed: int | None = None) -> Tensor:
+    def __call__(
+        self, path: str, meta: Tensor, generator: torch.Generator, seed: int | None = None
+    ) -> Tensor:
         return self._source(path, generator.initial_seed() if seed is None else seed)(meta)
 
     def _source(self, path: str, seed: int) -> Callable[[Tensor], Tensor]:

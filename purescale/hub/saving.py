@@ -17,13 +17,15 @@ from purescale.checkpoint.model_files import into_files, model_folder, weights_f
 from purescale.checkpoint.storage import locate
 from purescale.comm.agreement import raising_together
 from purescale.comm.backend import Backend
+from purescale.hub.adapters import adapter_paths, write_adapters
 from purescale.hub.conversions import as_stored, saved_together
 from purescale.hub.private import never_saved, transformers
 from purescale.layout.sharded import Sharded, describe, take_part
 from purescale.modules import Apply
 from purescale.sharding import unshard
 from purescale.trees.dtypes import cast_in_range
-from purescale.trees.outline import PyTree
+from purescale.trees.outline import Outline, PyTree
+from purescale.trees.params import Params
 
 
 def save_pretrained(
@@ -40,11 +42,11 @@ def save_pretrained(
 
     The folder gets the config, the generation config, and safetensors files with the hub's names and a tied
     weight once. Rank 0 writes them, and holds one parameter at a time. The file that a loader looks for
-    comes last.
+    comes last. Of a peft model, only the adapters are gathered and written, in peft's format.
 
     Args:
         folder: A folder or URL that holds no model yet.
-        apply: That of a transformers model.
+        apply: That of a transformers or peft model.
         params: Its parameters, in any layout.
         backend: The one that they are sharded over.
         buffers: Those that training returned, if it changes any.
@@ -66,7 +68,14 @@ def save_pretrained(
     def on_writer(work: Callable[..., Any], *args: Any) -> Any:
         return together(lambda: None if backend and backend.rank else work(*args))
 
-    plan: _SavePlan = together(partial(_SavePlan, apply, params, buffers, dtype, max_file_bytes))
+    outline = describe(params)
+    model = together(partial(_on_meta, apply, outline, buffers, dtype))
+    if hasattr(model, "peft_config"):
+        paths = together(partial(adapter_paths, model, outline))
+        weights = _gathered(params, paths, backend)
+        on_writer(lambda: write_adapters(locate(folder), model, weights, dtype))
+        return
+    plan: _SavePlan = together(partial(_SavePlan, apply, model, outline, buffers, dtype, max_file_bytes))
     out, configs = on_writer(locate, folder), on_writer(_configs, plan.model)
     group: list[str] = []
     ready: dict[str, Tensor] = {}
@@ -84,22 +93,26 @@ def save_pretrained(
         on_writer(whole.close)
 
 
+def _on_meta(apply: Apply, outline: Outline, buffers: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating type such as torch.bfloat16, not {dtype!r}")
+    return apply.bind({path: outline.meta(path) for path in outline.paths}, buffers)
+
+
 class _SavePlan:
     """What goes where. All ranks make the same, from shapes alone."""
 
     def __init__(
         self,
         apply: Apply,
-        params: PyTree,
+        model: Any,
+        outline: Outline,
         buffers: Mapping[str, Tensor] | None,
         dtype: torch.dtype | None,
         max_file_bytes: int,
     ) -> None:
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be a floating type such as torch.bfloat16, not {dtype!r}")
-        self._outline = outline = describe(params)
-        self._dtype, metas = dtype, {path: outline.meta(path) for path in outline.paths}
-        self.model: Any = apply.bind(metas, buffers)
+        self.model, self._outline, self._dtype = model, outline, dtype
+        metas = {path: outline.meta(path) for path in outline.paths}
         if not isinstance(self.model, transformers().PreTrainedModel):
             raise TypeError(f"{apply} is no transformers model: use ps.save and ps.checkpoint.export")
         own, state = apply.buffers if buffers is None else buffers, self.model.state_dict(keep_vars=True)
@@ -152,7 +165,7 @@ def _saved_config(model: Any, dtype: torch.dtype) -> Any:
 def _gathered(params: PyTree, paths: frozenset[str], backend: Backend | None) -> Any:
     if paths and isinstance(params, Sharded):
         return unshard(take_part(params, paths), backend, to_rank=0, device="cpu")
-    return params
+    return params if isinstance(params, Sharded) else Params(params).select(paths)
 
 
 def _configs(model: Any) -> dict[str, bytes]:

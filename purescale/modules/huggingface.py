@@ -93,7 +93,8 @@ def keep_kernels(modules: Iterable[nn.Module]) -> None:
 def without_adapters(cloner: Cloner) -> Cloner:
     """Its clones are as inside peft's `disable_adapter`."""
     states = [part.attributes for part in cloner.snapshot.submodules]
-    layers = [n for n, x in enumerate(cloner.snapshot.submodules) if hasattr(x.cls, "disable_adapters")]
+    switches = (getattr(part.cls, "disable_adapters", None) for part in cloner.snapshot.submodules)
+    layers = [number for number, switch in enumerate(switches) if isinstance(switch, property)]
     configs = [config for state in states for config in state.get("peft_config", {}).values()]
     if not layers or any(config.is_prompt_learning for config in configs):
         raise ValueError(

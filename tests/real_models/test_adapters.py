@@ -1,5 +1,7 @@
 """peft's models from a meta start, against the same steps on a model that transformers has loaded."""
 
+from contextlib import nullcontext
+
 import cloudpickle
 import peft
 import pytest
@@ -51,7 +53,10 @@ def adapt(config, words=None, **resizing):
     def edit(model):
         if words:
             model.resize_token_embeddings(words, **resizing)
-        return peft.get_peft_model(model, config())
+        # PiSSA assigns its results to the adapter, so that must be on meta too.
+        is_pissa = getattr(config(), "init_lora_weights", None) == "pissa"
+        with ps.meta_parameters() if is_pissa and model.device.type == "meta" else nullcontext():
+            return peft.get_peft_model(model, config())
 
     return edit
 
@@ -86,7 +91,9 @@ EDITS = {
     "embeddings": adapt(lambda: lora(target_modules=["embed_tokens", "lm_head"])),
     "tied copies": adapt(lambda: lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True), WORDS - 1),
     "only tokens": adapt(lambda: peft.TrainableTokensConfig(token_indices=[3]), WORDS + 3),
-    "ia3": adapt(lambda: peft.IA3Config(target_modules=["k_proj", "up_proj"], feedforward_modules=["up_proj"])),
+    "ia3": adapt(
+        lambda: peft.IA3Config(target_modules=["k_proj", "up_proj"], feedforward_modules=["up_proj"])
+    ),
     "loha": adapt(lambda: peft.LoHaConfig(r=2, target_modules=["q_proj"])),
 }
 QUICK = [("dora", True, 0), ("saved modules", False, 3), ("trainable tokens", True, 3)]

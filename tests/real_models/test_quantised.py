@@ -79,7 +79,9 @@ def test_qlora_evaluates_resumes_and_exports(base, tmp_path):  # noqa: F811
 
 def test_other_quantised_weights_are_refused_by_name(base):  # noqa: F811
     eight = load(base, quantization_config=hf.BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
-    with pytest.raises(ValueError, match=r"'model.layers.0.self_attn.q_proj.weight' is quantised \(Int8Params"):
+    with pytest.raises(
+        ValueError, match=r"'model.layers.0.self_attn.q_proj.weight' is quantised \(Int8Params"
+    ):
         ps.functional(eight)
     (other := load(base)).quantization_method = hf.utils.quantization_config.QuantizationMethod.FP8
     with pytest.raises(ValueError, match=r"'0' is quantised \(fp8\)"):
