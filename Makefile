@@ -23,6 +23,7 @@ test-gpu: .venv/dev
 	$(BIN)/python -m pytest -m gpu -rs tests/gpu
 
 sweeps: .venv/dev
+	$(BIN)/pip install --quiet --no-compile $$($(BIN)/pip list --format=freeze | grep '^torch==') --editable ".[oracles]"
 	$(BIN)/python -m pytest -m exhaustive -n 2 --dist worksteal
 	$(EMULATOR) $(BIN)/python -m pytest -m "gpu and exhaustive" tests/gpu
 
