@@ -19,8 +19,10 @@ from purescale.modules.private import (
     IGNORED_ON_LOAD,
     INPUT_GRADIENT_HOOK,
     KEPT_IN_FLOAT32,
+    RECORDED_OUTPUTS,
     USE_KERNELS,
     comes_from,
+    register_outputs,
 )
 from purescale.modules.snapshot import Snapshot
 from purescale.trees.outline import join
@@ -35,6 +37,10 @@ def transforms_for(
     if layers := [number for number, state in enumerate(states) if CHECKPOINT_FUNCTION in state]:
         hooked = [number for number, state in enumerate(states) if state.get(FORWARD_HOOKS)]
         yield partial(_take_over_checkpointing, layers, hooked, recomputed, checkpoint)
+    if models := [
+        n for n, part in enumerate(snapshot.submodules) if getattr(part.cls, RECORDED_OUTPUTS, None)
+    ]:
+        yield partial(_register_outputs, models)
     configs: dict[int, Any] = (
         {number: state.get("config") for number, state in enumerate(states)} if recomputed or compiles else {}
     )
@@ -43,6 +49,10 @@ def transforms_for(
         for config in copies.values():
             config.use_cache = False
         yield partial(_turn_cache_off, {number: copies[id(config)] for number, config in cached.items()})
+
+
+def _register_outputs(models: list[int], clone: Clone) -> None:
+    register_outputs([clone.modules[number] for number in models])
 
 
 def _take_over_checkpointing(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from purescale.comm.backend import Backend
 from purescale.comm.scope import LOSS_SCOPE
@@ -19,6 +20,8 @@ from purescale.trees.devices import to_device
 from purescale.trees.outline import Outline
 
 _EXPERTS_ARGUMENTS = re.compile(r"self \w+ \w*(index|indices|experts) \w*weights")
+_DENSE_EXPERTS = "Llama4TextExperts"
+"""It takes every token once for each expert, scaled by a weight that is zero unless it was chosen."""
 _BALANCE = "load_balancing_loss_func"
 _BALANCE_ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
 
@@ -38,8 +41,8 @@ def _holds_experts(part: Submodule, outline: Outline) -> bool:
     is_ours = "is_transposed" in part.attributes or part.cls.__module__.startswith("transformers.")
     if not is_ours or "num_experts" not in part.attributes or part.buffers:
         return False
-    arguments = " ".join(inspect.signature(part.cls.forward).parameters)
-    return part.path in outline.names_within and bool(_EXPERTS_ARGUMENTS.fullmatch(arguments))
+    is_sparse = _EXPERTS_ARGUMENTS.fullmatch(" ".join(inspect.signature(part.cls.forward).parameters))
+    return part.path in outline.names_within and bool(is_sparse or part.cls.__name__ == _DENSE_EXPERTS)
 
 
 def _dispatch_shares(numbers: list[int], outline: Outline, clone: Clone) -> None:
@@ -59,14 +62,19 @@ def _dispatch(
 ) -> Tensor:
     if kwargs:
         args = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
-    x, choices, scores = args
-    zero, count = choices.new_zeros(()), module.num_experts
+    (x, *routed), count = args, module.num_experts
+    choices, scores = routed or _choices_of_dense(x, count)
+    zero = choices.new_zeros(())
     chosen = Routing(choices, scores, zero, zero.expand(count), zero)
 
     def run_own(_: object, rows: Tensor, counts: list[int]) -> Tensor:
         """The module's own kernels, as if each row had chosen one of this rank's experts, with weight 1."""
         if is_empty := not len(rows):  # The weights are read anyway, since that may gather them.
             rows, counts = torch.cat([rows, rows.new_zeros(1, rows.shape[1])]), [1, *counts[1:]]
+        if not routed:
+            blocks = forward(pad_sequence(list(rows.split(counts)), batch_first=True).flatten(0, 1))
+            own = [block[:size] for block, size in zip(blocks.chunk(len(counts)), counts, strict=True)]
+            return torch.cat(own)[: 0 if is_empty else None]
         experts = to_device(torch.repeat_interleave(torch.tensor(counts, device="cpu")), rows.device)[:, None]
         module.num_experts = len(counts)
         try:
@@ -76,6 +84,12 @@ def _dispatch(
         return outputs[:0] if is_empty else outputs
 
     return run_experts(run_own, weights, x, chosen, mesh)
+
+
+def _choices_of_dense(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A row of zeros is not sent: these experts have no bias, so it would give zeros."""
+    experts = torch.arange(count, device=x.device).repeat_interleave(len(x) // count)[:, None]
+    return experts.where(x.any(1, keepdim=True), routing.NOWHERE), x.new_ones(len(x), 1)
 
 
 def _balance_over_ranks(numbers: list[int], clone: Clone) -> None:

@@ -25,6 +25,7 @@ MADE_AGAIN = RNN_CACHES | {"_output_capturing_hooks_installed"}
 # Hugging Face's checkpointing has a public switch, but it writes to the model and takes no function.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 INPUT_GRADIENT_HOOK = "make_inputs_require_grads"
+RECORDED_OUTPUTS = "_can_record_outputs"
 IS_INITIALISED = "_is_hf_initialized"
 IGNORED_ON_LOAD = "_keys_to_ignore_on_load_unexpected"
 KEPT_IN_FLOAT32 = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
@@ -32,6 +33,13 @@ KEPT_IN_FLOAT32 = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 USE_KERNELS = "_use_kernels"
 # peft's public switch also sets each weight's requires_grad, and is undone before a recomputation.
 ADAPTERS_ARE_OFF = "_disable_adapters"
+
+
+def register_outputs(models: list[nn.Module]) -> None:
+    """transformers does so only in a constructor. An unpickled model would lose its balancing loss."""
+    registry = getattr(sys.modules.get("transformers.utils.output_capturing"), "_CAN_RECORD_REGISTRY", {})
+    for model in models:
+        dict.setdefault(registry, str(type(model)), getattr(model, RECORDED_OUTPUTS))
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 from torch.testing import assert_close
 
@@ -103,24 +102,6 @@ def test_every_stage_of_a_pipeline_refuses():
             pipe.value_and_grad(params, ROWS)
 
     ps.launch(rank, ranks=4, engine="simulated")
-
-
-def test_a_transformers_mixture_that_runs_every_expert_on_every_token_is_refused():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = hf.AutoConfig.for_model(
-        "llama4_text", vocab_size=16, num_hidden_layers=1, num_local_experts=4, **sizes
-    )
-    torch.manual_seed(0)
-    apply, params = ps.functional(hf.AutoModelForCausalLM.from_config(config))
-
-    def rank(backend):
-        mesh = backend.mesh(expert=2)
-        sharded = ps.shard(params, mesh, experts=r".*\.experts")
-        for transform in (ps.value_and_grad, ps.with_weights):
-            with pytest.raises(ValueError, match=r"experts= cuts \w+Experts's parameter"):
-                transform(lambda p, x: apply(p, x, labels=x).loss, mesh)(sharded, torch.arange(16)[None])
-
-    on_two(rank)
 
 
 @pytest.mark.parametrize("remat", [None, ps.moe.Stack, Scaled])

@@ -1,6 +1,8 @@
 """transformers' mixtures of experts on several ranks, against the plain model on the whole batch."""
 
+import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -81,10 +83,54 @@ def test_all_stacks_of_a_layer_must_be_selected():
         simulate(sharded, *case("mixtral"), {"expert": 2}, experts=r".*experts\.down_proj")
 
 
-def test_experts_that_take_no_indices_are_refused():
-    config = hf.Llama4TextConfig(**DECODER, head_dim=8, num_local_experts=2, intermediate_size_mlp=8)
-    with pytest.raises(ps.CollectiveError, match=r"Llama4TextExperts.*no tokens are sent"):
-        simulate(sharded, hf.Llama4ForCausalLM(config), case("mixtral")[1], {"expert": 2})
+@pytest.mark.parametrize(("chosen", "rows"), [(1, 4), slow(2, 4), slow(1, 1)])
+def test_llama_4s_experts_which_take_no_indices(chosen, rows):
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": chosen, "intermediate_size_mlp": 8}
+    model = hf.Llama4ForCausalLM(hf.Llama4TextConfig(**DECODER, head_dim=8, **sizes)).double()
+    batch = {name: x[:rows, : 2 * rows] for name, x in case("mixtral")[1].items()}
+    found = simulate(sharded, model, batch, {"expert": 2})
+    assert_same(found[0], plain(model, model(**batch).loss), 1e-5)
+
+
+def test_a_model_that_this_process_did_not_construct_keeps_its_balancing_loss():
+    model, batch = case("mixtral")
+    expected, (apply, params) = model(**batch).loss, ps.functional(model)
+    with mock.patch.dict(hf.utils.output_capturing._CAN_RECORD_REGISTRY, clear=True):
+        assert_close(apply(params, **batch).loss, expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+def test_gradients_on_real_processes(name):
+    model, batch = case.__wrapped__(name)  # Once it has run, it has hooks that do not pickle.
+    found = ps.launch(sharded, model, batch, {"expert": 2}, ranks=2)
+    assert_same(found[0], plain(model, model(**batch).loss), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cls", "elementwise"), [(torch.optim.Adafactor, False), slow(torch.optim.Adagrad, True)]
+)
+def test_a_torch_optimizer_steps_experts_and_resumes_on_another_mesh(tmp_path, cls, elementwise):
+    def run(backend, axes, start):
+        mesh, (apply, params) = backend.mesh(**axes), ps.functional(model)
+        params = ps.shard(params, mesh, zero=3, experts=EXPERTS)
+        tree = {"params": params, "state": opt.init(params)}
+        params, state = map((ps.restore(tmp_path, tree, mesh)[0] if start else tree).get, tree)
+        grad_fn = ps.value_and_grad(lambda params, batch: apply(params, **batch).loss, mesh)
+        params, state = ps.step(
+            opt, params, state, grad_fn(params, rows(batch, mesh.rank, mesh.size))[1], mesh
+        )
+        ps.save(tmp_path, {"params": params, "state": state}, mesh, step=start + 1)
+        return dict(ps.unshard(params, mesh))
+
+    (model, batch), opt = case("mixtral"), ps.optim.from_torch(cls, 0.01, elementwise=elementwise)
+    optimizer = cls((reference := copy.deepcopy(model)).parameters(), 0.01)
+    for start, axes in enumerate([{"expert": 2}, {"data": 2, "expert": 2}]):
+        found = simulate(run, axes, start, ranks=2 ** len(axes))[0]
+        optimizer.zero_grad()
+        reference(**batch).loss.backward()
+        optimizer.step()
+    assert_close(found, dict(reference.named_parameters()), rtol=1e-4, atol=1e-5)
 
 
 def test_generation_on_the_expert_axis():
