@@ -108,6 +108,11 @@ class StepReader(ExitStack):
                 for source, target in pairs:
                     target.view(out, region.start).copy_(source.view(values, start))
 
+    def flat(self, name: str, stored: StoredTensor) -> Tensor:
+        out = torch.empty(math.prod(stored.shape), dtype=stored.dtype, device="cpu")
+        self.read_into(out, name, stored, Region(0, len(out)))
+        return out
+
     def blocks(self, name: str, stored: StoredTensor, *, in_order: bool = True) -> Iterator[Tensor]:
         """A tensor's values, a few blocks at a time: in row-major order, or else as its slices hold them."""
         is_split = in_order and any(piece.share for piece in stored.slices)

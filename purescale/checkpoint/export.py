@@ -12,11 +12,12 @@ from purescale.checkpoint.data_files import StepReader, memory_of
 from purescale.checkpoint.formats.dcp_files import DcpReader
 from purescale.checkpoint.manifest import DTYPES, SAFETENSORS_TYPES, Manifest, StoredTensor
 from purescale.checkpoint.model_files import into_files, model_folder, weights_file
-from purescale.checkpoint.names import is_within, uncompiled
+from purescale.checkpoint.names import is_within
 from purescale.checkpoint.steps import read_step
 from purescale.checkpoint.storage import Location, locate
 from purescale.files import local_path
 from purescale.trees.dtypes import cast_in_range, name_of
+from purescale.trees.outline import without_wrappers
 
 CONFIG = "config.json"
 
@@ -103,7 +104,7 @@ def _weights(
             tops = list(dict.fromkeys(name.partition(".")[0] for name in manifest.by_name))
             raise ValueError(f"the checkpoint has no part {part!r}: choose from {tops[:10]}, or '' for all")
         for source in sources:
-            name = uncompiled(source.removeprefix(f"{part}.") if part else source)
+            name = without_wrappers(source.removeprefix(f"{part}.") if part else source)
             stored = manifest.by_name[source].copies[0]
             if name in weights:
                 raise ValueError(f"{weights[name].source!r} and {source!r} would both be named {name!r}")
@@ -129,11 +130,11 @@ def _without(exclude: str | None, weights: list[_ExportedWeight]) -> list[_Expor
 
 def _fitted(weights: list[_ExportedWeight], module: torch.nn.Module) -> list[_ExportedWeight]:
     state = module.state_dict(keep_vars=True)
-    known = set(map(uncompiled, (*state, *dict(module.named_buffers(remove_duplicate=False)))))
+    known = set(map(without_wrappers, (*state, *dict(module.named_buffers(remove_duplicate=False)))))
     if strays := [weight.source for weight in weights if weight.name not in known]:
         raise ValueError(f"the module has no place for {strays[0]!r}: pass the module that was trained")
     by_name = {weight.name: weight for weight in weights}
-    by_name |= {name: by_name[uncompiled(name)] for name in state if uncompiled(name) in by_name}
+    by_name |= {name: by_name[without_wrappers(name)] for name in state if without_wrappers(name) in by_name}
     by_tensor = {id(tensor): by_name[name] for name, tensor in state.items() if name in by_name}
     fitted = []
     for name, tensor in state.items():

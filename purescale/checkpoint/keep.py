@@ -14,8 +14,8 @@ from purescale.checkpoint import commit
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.folders import SAVING, StepFolder, is_one_step, scan, step_path
 from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry, StoredTensor, read_manifest
-from purescale.checkpoint.names import uncompiled
 from purescale.checkpoint.storage import Place, file_size, for_each, make_folder, sync_folder
+from purescale.trees.outline import without_wrappers
 
 CHECKED_STEPS = 2
 """So many of the steps that `keep` leaves are opened, so that damaged ones do not push out the last good."""
@@ -165,9 +165,9 @@ def _is_surely_finite(block: Tensor) -> bool:
 
 def _divergence(new: Manifest, flaws: Flaws, old: StepReader) -> str | None:
     """Words for a tensor whose share of NaN or infinities has more than doubled, or of the rest halved."""
-    entries = {uncompiled(name): entry for name, entry in old.manifest.by_name.items()} if flaws else {}
+    entries = {without_wrappers(name): entry for name, entry in old.manifest.by_name.items()} if flaws else {}
     for name, counts in flaws.items():
-        entry = entries.get(uncompiled(name))
+        entry = entries.get(without_wrappers(name))
         if entry is None or not (size := _size(entry)):
             continue
         before: Counter[str] = Counter()
@@ -213,7 +213,7 @@ def _other_model(new: Iterable[ManifestEntry], old: Iterable[ManifestEntry]) -> 
 
 def _tensors(entries: Iterable[ManifestEntry]) -> dict[str, StoredTensor]:
     return {
-        uncompiled(name): StoredTensor(stored.dtype, stored.shape)
+        without_wrappers(name): StoredTensor(stored.dtype, stored.shape)
         for names, (stored, *_) in entries
         if isinstance(stored, StoredTensor)
         for name in names

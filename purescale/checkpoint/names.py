@@ -148,11 +148,6 @@ def repacked(tree: PyTree) -> PyTree:
     return optree.tree_map(pack, tree, is_leaf=lambda x: isinstance(x, _Unpacked | Lags | Params | Sharded))
 
 
-def uncompiled(name: str) -> str:
-    """Without what torch.compile's wrapper puts into a name."""
-    return ".".join(word for word in name.split(".") if word != "_orig_mod") if "_orig_mod" in name else name
-
-
 def is_within(name: str, path: str) -> bool:
     return not path or name == path or name.startswith(f"{path}.")
 

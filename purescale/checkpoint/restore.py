@@ -15,7 +15,7 @@ from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.frozen import fingerprints, frozen_names
 from purescale.checkpoint.lookup import slices_for
 from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry, Scalar, StoredTensor
-from purescale.checkpoint.names import LISTED, Claim, NamedTree, is_within, repacked, uncompiled, unpacked
+from purescale.checkpoint.names import LISTED, Claim, NamedTree, is_within, repacked, unpacked
 from purescale.checkpoint.regions import Region, region_of
 from purescale.checkpoint.steps import checked_backend, read_step
 from purescale.checkpoint.storage import Location
@@ -26,7 +26,7 @@ from purescale.layout.ownership import empties_like, is_adoptable, release
 from purescale.layout.sharded import Sharded, local_pieces
 from purescale.optim.state import COUNT, LAGS
 from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree, ancestors, join
+from purescale.trees.outline import PyTree, ancestors, join, without_wrappers
 
 USUAL_PARTS = ("params", "buffers", "state")
 _KEY = re.compile(r".*\..*|weight(_.*)?")
@@ -122,12 +122,14 @@ def restore_from(
 
 def as_compiled_here(like: NamedTree, manifest: Manifest) -> View:
     """A stored name stands for the one in `like` that differs from it only by torch.compile's wrappers."""
-    free = {uncompiled(name): name for name in like.names if name not in manifest.by_name}
+    free = {without_wrappers(name): name for name in like.names if name not in manifest.by_name}
 
     def renamed(name: str) -> str:
-        if name in like.names or (uncompiled(name) != name and uncompiled(name) in manifest.by_name):
+        if name in like.names or (
+            without_wrappers(name) != name and without_wrappers(name) in manifest.by_name
+        ):
             return name
-        return free.get(uncompiled(name), uncompiled(name))
+        return free.get(without_wrappers(name), without_wrappers(name))
 
     entries = tuple(entry._replace(names=tuple(map(renamed, entry.names))) for entry in manifest.entries)
     return View(replace(manifest, entries=entries), {renamed(x): x for x in manifest.by_name}, {})
@@ -150,7 +152,7 @@ class _Restore:
         self._like, self._reader, self._backend, self._donate = like, reader, backend, donate
         manifest, self._stored_names, fills = view
         self._entries = manifest.by_name
-        self._omitted = {uncompiled(name): mark for name, mark in manifest.omitted.items()}
+        self._omitted = {without_wrappers(name): mark for name, mark in manifest.omitted.items()}
         self._tensors: dict[tuple[int, str], Tensor] = {}
         # By first name in the tree: the stored name with this rank's copy, or else a number to start from.
         self._sources: dict[str, tuple[str, Any]] = {}
@@ -167,7 +169,7 @@ class _Restore:
         self._kept = set() if frozen is None else absent - self._fills.keys()
         tops = set(map(_top, self._omitted))
         for name in sorted(self._kept.intersection(frozen or ())) if strict else ():
-            if _top(name) in tops and uncompiled(name) not in self._omitted:
+            if _top(name) in tops and without_wrappers(name) not in self._omitted:
                 raise self._misfit(f"it was trained on another base, which has no {name!r}")
         for name, node in like.nodes:
             if name in self._kept and isinstance(node, Tensor) and node.is_meta:
@@ -180,9 +182,9 @@ class _Restore:
 
     def require_same_base(self) -> None:
         """Every rank calls it."""
-        names = [name for name in self._kept if uncompiled(name) in self._omitted]
+        names = [name for name in self._kept if without_wrappers(name) in self._omitted]
         ours = fingerprints(self._like, names, self._backend)
-        if others := [name for name, mark in ours.items() if mark != self._omitted[uncompiled(name)]]:
+        if others := [name for name, mark in ours.items() if mark != self._omitted[without_wrappers(name)]]:
             raise self._misfit(
                 f"it was trained on another base, whose {others[0]!r} had other values ({len(others)} of "
                 f"{len(ours)} frozen parameters differ). Load the same base, rounded to the same type"
@@ -209,7 +211,7 @@ class _Restore:
     def _match(self, claim: Claim) -> tuple[str, StoredTensor | Scalar]:
         """This rank's copy of the entry that has any of a tied weight's names."""
         present = [name for name in claim.names if name in self._entries]
-        if not present and uncompiled(claim.names[0]) in self._omitted:
+        if not present and without_wrappers(claim.names[0]) in self._omitted:
             raise self._misfit(
                 f"it was saved with frozen=False, so it has no {claim.names[0]!r}. Load the base into the "
                 "tree, and pass missing='keep'"
@@ -258,8 +260,7 @@ class _Restore:
         names = {own: join(path, own) for own in like.paths}
         lags = {own: self._sources[name][1] for own, name in names.items() if name in self._sources}
         if unfrozen := self._unfrozen[path]:  # They start as in torch.optim, with a count of 0.
-            count = torch.zeros(1, dtype=torch.int64, device="cpu")
-            self._reader.read_into(count, *self._sources[path.removesuffix(LAGS) + COUNT], Region(0, 1))
+            count = self._reader.flat(*self._sources[path.removesuffix(LAGS) + COUNT])
             lags |= dict.fromkeys(unfrozen, int(count))
         return like.holding(lags)
 

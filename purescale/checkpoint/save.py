@@ -121,7 +121,7 @@ def save(
 
     def take_slices() -> list[HeldSlice]:
         held = held_slices(named, entries, backend)
-        return held if wait else [each._replace(values=_host_copy(each.values)) for each in held]
+        return held if wait else [each._replace(values=host_copy(each.values)) for each in held]
 
     named, claims = raising_together(backend, check)
     entries = agree_on_entries(claims, backend)
@@ -160,7 +160,7 @@ def with_lags_as_numbers(tree: PyTree, backend: Backend) -> PyTree:
     )
 
 
-def _host_copy(values: torch.Tensor) -> torch.Tensor:
+def host_copy(values: torch.Tensor) -> torch.Tensor:
     return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.comm.agreement import on_every_rank
+from purescale.comm.agreement import on_every_rank, raising_together
 from purescale.layout.sharded import Sharded, bucket_leaves, local_pieces
 from purescale.optim.built_in import BuiltIn
 from purescale.optim.from_torch import FromTorch
@@ -27,7 +27,7 @@ from purescale.optim.param_groups import (
     require_same_options,
 )
 from purescale.optim.rates import require
-from purescale.optim.state import COUNT, LAGS, fields_of
+from purescale.optim.state import COUNT, LAGS, LOADER, fields_of
 from purescale.optim.torch_entries import split_entries, whole_entries
 from purescale.optim.torch_optimizer import REST
 from purescale.optim.transform import Context, Transform
@@ -60,7 +60,8 @@ def flatten_state(
         to_rank: The one rank that gets the dict. The others get None.
         device: Where to put the moments; "cpu" spares the GPU.
         include_frozen: Number the frozen parameters too, as an optimizer of `model.parameters()` does.
-        by_name: Give paths in the place of numbers, as torch.distributed.checkpoint does.
+        by_name: Give paths in the place of numbers, and entries from the start, as
+            torch.distributed.checkpoint does.
 
     Example:
         >>> opt, params = ps.optim.adamw(), ps.functional(model := nn.Linear(2, 2))[1]
@@ -84,7 +85,9 @@ def flatten_state(
             lags = whole_lags(link.read(own, part)[1], backend).numbers()
             count, key, _ = int(own[COUNT]), fields.pop(COUNT).key, fields.pop(LAGS, None)
             counts = {path: count - lags.get(path, 0) for path in counts}
-            for path in filter(counts.get, counts) if link.torch_has_count else ():
+            if not by_name or getattr(link, "dampening", 0):  # Then a momentum of zero differs from none.
+                counts = {path: own for path, own in counts.items() if own}
+            for path in counts if link.torch_has_count else ():
                 is_told |= counts[path] == count
                 scalars = {key: counts[path]} | link.torch_scalars(counts[path])
                 # As torch.optim keeps them: on the CPU, and never in 16 bits, which cannot count far.
@@ -92,7 +95,7 @@ def flatten_state(
                 entries[path] |= {k: torch.tensor(x, dtype=dtype, device="cpu") for k, x in scalars.items()}
         for field in fields.values():
             for path, value in _whole_values(field, backend, to_rank, device).items():
-                if counts[path]:
+                if path in counts:
                     entries[path][field.key] = value
     if to_rank not in (None, rank):
         return None
@@ -234,19 +237,21 @@ def _shared(state_dict: Any, backend: Backend | None) -> tuple[Any, Any, Callabl
     own = state_dict, getattr(state_dict, "updates", None)
     holders = [True] if backend is None else on_every_rank(backend, lambda: state_dict is not None)
     if backend is None or len(set(holders)) == 1:
-        return *own, lambda saved: saved
+        return *own, _loaded
     holder = holders.index(True)
-    text = on_every_rank(backend, lambda: backend.rank == holder and json.dumps(own, default=_as_data))[
-        holder
-    ]
-    contents, updates = own if backend.rank == holder else json.loads(text, object_hook=_from_data)
+    texts = on_every_rank(backend, lambda: backend.rank == holder and json.dumps(own, default=_as_data))
+    contents, updates = own if backend.rank == holder else json.loads(texts[holder], object_hook=_from_data)
 
     def fetch(saved: Tensor) -> Tensor:
-        return backend.broadcast(
-            torch.empty_like(saved, device="cpu") if saved.is_meta else saved.cpu(), src=holder
-        )
+        values = raising_together(backend, lambda: _loaded(saved))
+        values = torch.empty_like(values, device="cpu") if values.is_meta else values.cpu()
+        return backend.broadcast(values, src=holder)
 
     return contents, updates, fetch
+
+
+def _loaded(saved: Tensor) -> Tensor:
+    return getattr(saved, LOADER, lambda: saved)()
 
 
 def _as_data(leaf: Any) -> Any:
@@ -320,11 +325,8 @@ def _read(field: _Field, entries: ByPath, fetch: Callable[[Tensor], Tensor], opt
         forms = {path: (tuple(leaf.shape), leaf.dtype) for path, leaf in by_path(tree).items()}
         targets = {path: (leaf, torch.flatten) for path, leaf in by_path(tree).items()}
     for path in saved:
-        value, (shape, dtype), what = (
-            torch.as_tensor(saved[path]),
-            forms[path],
-            f"the state dict's {key!r} for {path!r}",
-        )
+        value, (shape, dtype) = torch.as_tensor(saved[path]), forms[path]
+        what = f"the state dict's {key!r} for {path!r}"
         if tuple(value.shape) != shape:
             raise ValueError(
                 f"{what} has the shape {tuple(value.shape)}, not {shape}. "

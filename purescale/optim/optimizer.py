@@ -23,7 +23,7 @@ from purescale.optim.links import Chain
 from purescale.optim.rates import Scalar, rate_at
 from purescale.optim.recording import is_recording
 from purescale.optim.slices import SliceChecker, foreign_noise
-from purescale.optim.state import INITIAL
+from purescale.optim.state import COUNT, INITIAL, IS_UNREAD
 from purescale.optim.transform import Context, Paths, Transform, Updated, Updates, choose
 from purescale.optim.trees import checked_like, on_one_layout, times
 from purescale.optim.unused import marks_off, marks_on, skipping
@@ -86,6 +86,8 @@ class Optimizer:
         for leaf in () if bound.chain.is_built_in else trees.leaves_of(state):
             if isinstance(leaf, Tensor):
                 setattr(leaf, INITIAL, paths)
+        if bound.chain.is_built_in and COUNT in state and not any(map(callable, bound.chain.rates)):
+            setattr(state[COUNT], IS_UNREAD, True)
         return state
 
     def update(

@@ -15,7 +15,7 @@ from purescale.optim.from_torch import FromTorch
 from purescale.optim.links import Chain, Groups
 from purescale.optim.rates import Rate, rate_at
 from purescale.optim.transform import Paths
-from purescale.trees.outline import Outline
+from purescale.trees.outline import TORCH_WRAPPERS, Outline, without_wrappers
 
 ByPath: TypeAlias = dict[str, dict[str, Any]]
 
@@ -38,8 +38,6 @@ TorchGroup: TypeAlias = tuple[BuiltIn | ForeignGroup | None, Sequence[str]]
 """Its optimizer, and its parameters in registration order, frozen ones too."""
 
 _HOW_IT_RUNS = {"capturable", "differentiable", "foreach", "fused"}
-# What DistributedDataParallel, torch.compile, FSDP and torch's checkpoint wrapper put into names.
-_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def param_groups(chain: Chain, outline: Outline, paths: Paths | None = None) -> list[TorchGroup]:
@@ -137,14 +135,10 @@ def _paths_named(names: Sequence[str], outline: Outline) -> list[str]:
         return list(map(outline.first_name, names))
     found = defaultdict(set)
     for name in outline.structure.positions:
-        found[_unwrapped(name)].add(outline.first_name(name))
-    if strays := [name for name in names if len(found[_unwrapped(name)]) != 1]:
+        found[without_wrappers(name, TORCH_WRAPPERS)].add(outline.first_name(name))
+    if strays := [name for name in names if len(found[without_wrappers(name, TORCH_WRAPPERS)]) != 1]:
         raise ValueError(
             f"the state dict names {strays[0]!r}, which is not among the parameters. "
             f"Their names are like {outline.paths[0]!r}"
         )
-    return [min(found[_unwrapped(name)]) for name in names]
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+    return [min(found[without_wrappers(name, TORCH_WRAPPERS)]) for name in names]

@@ -20,6 +20,9 @@ class ScheduledRate:
         spared: dict[int, Any] = {id(x): x for group in optimizer.param_groups for x in group["params"]}
         self._scheduler = deepcopy(scheduler, spared | {id(optimizer.state): {}})
         self._rates: list[float] = []
+        theirs = {*optimizer.defaults, "params", "param_names"}
+        self.added = {key: x for key, x in optimizer.param_groups[0].items() if key not in theirs}
+        """What the scheduler put into its optimizer's groups, and expects to find in a checkpoint."""
         self._options = self._other_options()
         self._note_rate()
 

@@ -63,7 +63,8 @@ class TorchEntry(NamedTuple):
         def put(x: Any) -> Any:
             if isinstance(x, str) and x.startswith(_SLOT):
                 return slots[x.removeprefix(_SLOT)]
-            return x.to(device) if isinstance(x, Tensor) and x.dim() else x  # Counts stay on the host.
+            is_moved = isinstance(x, Tensor) and x.dim() and device.type != "meta"  # Counts stay on the host.
+            return x.to(device) if is_moved else x
 
         gpus = {f"cuda:{index}": str(device) for index in range(128)} if b"cuda:" in rest else None
         try:  # The bytes may come from a checkpoint.

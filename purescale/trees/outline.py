@@ -144,9 +144,15 @@ def join(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent and name else parent or name
 
 
-def without_wrappers(path: str) -> str:
-    """Without the step that `torch.compile(module)` adds."""
-    return ".".join(name for name in path.split(".") if name != "_orig_mod") if "_orig_mod" in path else path
+TORCH_WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+"""What DistributedDataParallel, torch.compile, FSDP and torch's checkpoint wrapper put into names."""
+
+
+def without_wrappers(path: str, wrappers: Collection[str] = ("_orig_mod",)) -> str:
+    """Without the steps that wrappers add to a name; by default that of `torch.compile(module)`."""
+    if not any(map(path.__contains__, wrappers)):
+        return path
+    return ".".join(name for name in path.split(".") if name not in wrappers)
 
 
 def ancestors(path: str) -> list[str]:

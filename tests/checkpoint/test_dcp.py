@@ -50,9 +50,10 @@ def torch_steps(model, optimizer, steps, rows=ROWS):
     return losses
 
 
-def continue_here(backend, model, opt, source, target, zero=3, **options):
+def continue_here(backend, model, opt, source, target, zero=3, checked=False, **options):
     apply, params = ps.functional(model)
     params = params if zero is None else ps.shard(params, backend, zero=zero)
+    options |= {"optimizers": {"optim": (opt, params)}} if checked else {}
     tree = read_dcp(source, {"model": params, "optim": opt.init(params)}, backend, **options)
     params, state, losses = tree["model"], tree["optim"], []
     grad_fn = ps.value_and_grad(lambda params, x: (apply(params, x) - x).square().mean(), backend)
@@ -118,6 +119,12 @@ def in_groups(model):
             lambda x: torch.optim.SGD(x.parameters(), 0.1, 0.9, 0.5),
             ps.optim.sgd(0.1, momentum=0.9, dampening=0.5),
             0,
+            {},
+        ),
+        (
+            lambda x: torch.optim.SGD(x.parameters(), 0.1, 0.9),
+            ps.optim.sgd(lambda _: 0.1, 0.9),
+            3,
             {"updates": 2},
         ),
         (
@@ -147,6 +154,112 @@ def test_other_optimizers_go_on_with_a_parameter_that_was_skipped_and_one_never_
     load_by_torch(tmp_path / "b", back := new_model(2), optimizer_back := theirs(back))
     losses += torch_steps(back, optimizer_back, 2)
     assert losses == pytest.approx(torch_steps(model, optimizer, 4), rel=1e-7)
+
+
+class Remembering(torch.optim.Optimizer):
+    """Its state has lists, a tensor that is made late, and a count in its group."""
+
+    def __init__(self, params, lr=0.05):
+        super().__init__(params, {"lr": lr, "count": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["count"] += 1
+            for x in (x for x in group["params"] if x.grad is not None):
+                state = self.state[x]
+                before, rows = state.get("past", [x.grad, x.grad.sum(-1)])
+                state["past"], state["norms"] = [x.grad.clone(), x.grad.sum(-1)], {"last": float(rows.norm())}
+                x -= group["lr"] * (before + x.grad + rows.mean()) / group["count"]
+
+
+def wrapped(cls, **options):
+    def theirs(model):  # Adagrad would make a state for a frozen parameter too.
+        return cls([x for x in model.named_parameters() if x[1].requires_grad], 0.05, **options)
+
+    return theirs, ps.optim.from_torch(cls, 0.05, **options)
+
+
+def in_two_groups(model):
+    matrices, others = (group["params"] for group in in_groups(model).param_groups)
+    return torch.optim.Adafactor([{"params": matrices}, {"params": others, "lr": 0.1}])
+
+
+TWO_GROUPS = {".*weight": ps.optim.from_torch(torch.optim.Adafactor)}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "zero"),
+    [
+        (*wrapped(Remembering), 3),
+        (in_two_groups, ps.optim.partition(TWO_GROUPS, ps.optim.from_torch(torch.optim.Adafactor, 0.1)), 1),
+        pytest.param(*wrapped(torch.optim.SGD, momentum=0.9), None, marks=pytest.mark.exhaustive),
+        *(
+            pytest.param(*wrapped(cls), 3, marks=pytest.mark.exhaustive)
+            for cls in vars(torch.optim).values()
+            if isinstance(cls, type) and cls.__name__ not in ("Optimizer", "LBFGS", "SparseAdam", "Muon")
+        ),
+    ],
+)
+def test_the_state_of_from_torch_comes_in_and_goes_back(tmp_path, theirs, ours, zero):
+    torch_steps(model := new_model(), optimizer := theirs(model), 2)
+    dcp.save(state_dicts(model, optimizer), checkpoint_id=tmp_path / "a")
+    arguments = new_model(1), ours, tmp_path / "a", tmp_path / "b", zero
+    assert_all_raise(lambda backend: continue_here(backend, *arguments), 2, ValueError, "optimizers=")
+    losses = simulate(lambda backend: continue_here(backend, *arguments, True), 2)[0]
+    here = simulate(lambda b: continue_here(b, *arguments[:2], tmp_path / "b", tmp_path / "c", 2, True), 3)[0]
+    load_by_torch(tmp_path / "b", back := new_model(2), optimizer_back := theirs(back))
+    expected = torch_steps(model, optimizer, 4)
+    assert losses + torch_steps(back, optimizer_back, 2) == pytest.approx(expected, rel=1e-7)
+    assert losses + here == pytest.approx(expected, rel=1e-7)
+
+
+OTHERS = ["Adam", "NAdam", "RMSprop"]
+
+
+def one_cycle(optimizer):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, cycle_momentum=False)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("name", ["AdamW", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in OTHERS)])
+def test_torch_loads_into_an_optimizer_with_names_and_a_scheduler(tmp_path, name, steps):
+    def write(backend):
+        params = ps.shard(ps.functional(new_model())[1], backend)
+        state = opt.init(params)
+        for _ in range(steps):
+            params, state = ps.step(opt, params, state, params, backend)
+        tree = {"app": {"model": params, "optim": state}}
+        write_dcp(tmp_path, tree, backend, optimizers={"app.optim": (opt, params)})
+        assert_same(read_dcp(tmp_path, tree, backend, optimizers={"app.optim": (opt, params)}), tree)
+        with pytest.raises(ValueError, match="eps"):
+            read_dcp(tmp_path, tree, backend, optimizers={"app.optim": (make(rate, eps=0.5), params)})
+
+    def torchs(model):
+        return (
+            model,
+            (optimizer := getattr(torch.optim, name)(model.named_parameters())),
+            one_cycle(optimizer),
+        )
+
+    def train(model, optimizer, scheduler, steps):
+        for _ in range(steps):
+            for x in (x for x in model.parameters() if x.requires_grad):
+                x.grad = x.detach().clone()
+            optimizer.step()
+            scheduler.step()
+
+    opt = (make := getattr(ps.optim, name.lower()))(rate := torchs(new_model())[2])
+    simulate(write, 2)
+    model, optimizer, scheduler = torchs(new_model(1))
+    dcp.load(saved := {"app": state_dicts(model, optimizer)}, checkpoint_id=tmp_path)
+    set_state_dict(
+        model, optimizer, model_state_dict=saved["app"]["model"], optim_state_dict=saved["app"]["optim"]
+    )
+    scheduler.last_epoch = steps
+    train(model, optimizer, scheduler, 2)
+    train(*(unbroken := torchs(new_model())), steps + 2)
+    assert_close(model.state_dict(), unbroken[0].state_dict())
 
 
 @settings(max_examples=settings().max_examples // 12)

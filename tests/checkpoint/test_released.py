@@ -6,6 +6,7 @@
 import json
 from pathlib import Path
 
+import optree
 import pytest
 import torch
 from torch import nn
@@ -71,3 +72,39 @@ def test_a_run_of_the_first_release_goes_on_along_its_curve(name, ranks):
     curve = json.loads((FOLDER / "losses.json").read_text())[name]
     for losses, *_ in ps.launch(train, name, range(SAVED, LAST), ranks=ranks, engine="simulated"):
         assert losses == pytest.approx(curve, rel=1e-12)
+
+
+OPTIMIZERS = {
+    "adamw": lambda: ps.optim.adamw(0.05),
+    "sgd": lambda: ps.optim.chain(ps.optim.clip_by_global_norm(1.0), ps.optim.sgd(0.1, momentum=0.9)),
+    "groups": lambda: ps.optim.partition({".*weight": ps.optim.muon(0.05)}, ps.optim.lamb(0.05)),
+}
+
+
+def stepped(backend, name, steps, saved=None):
+    params = ps.functional(model_for("data", backend))[1]
+    params = ps.shard(ps.Params(saved["params"]) if saved else params, backend, zero=3)
+    opt = OPTIMIZERS[name]()
+    state = ps.unflatten_state(opt, params, saved["state"], backend) if saved else opt.init(params)
+    for _ in range(steps):
+        grads = optree.tree_map(torch.cos, params)
+        params, state = ps.step(opt, params, state, grads, backend)
+    return {
+        "params": dict(ps.unshard(params, backend)),
+        "state": ps.flatten_state(opt, params, state, backend),
+    }
+
+
+def write_flattened(backend):
+    """As `write`, for the file of `flatten_state`'s dicts."""
+    starts = {name: stepped(backend, name, SAVED) for name in OPTIMIZERS}
+    runs = {name: (x, stepped(backend, name, LAST - SAVED, x)["params"]) for name, x in starts.items()}
+    if backend.rank == 0:
+        torch.save(runs, FOLDER / "flattened.pt")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_flattened_state_of_the_first_release_goes_on_to_its_weights(name):
+    saved, expected = torch.load(FOLDER / "flattened.pt")[name]
+    found = ps.launch(stepped, name, LAST - SAVED, saved, ranks=3, engine="simulated")[0]
+    torch.testing.assert_close(found["params"], expected)

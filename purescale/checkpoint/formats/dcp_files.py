@@ -5,8 +5,9 @@ import math
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial, reduce
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,10 +24,14 @@ from purescale.checkpoint.manifest import (
     StoredTensor,
     unreadable,
 )
+from purescale.checkpoint.names import is_within
 from purescale.checkpoint.regions import Ranges, Region, shape_of
 from purescale.checkpoint.storage import Place, byte_range, for_each
+from purescale.optim.state import LOADER
 
-UNREAD = "<not read: "
+Way: TypeAlias = tuple[str | int, ...]
+"""The keys that lead to a value in torch's nested state dict. Its name joins them with dots."""
+_UNREAD = "<not read: "
 """Begins the string that stands for a value which only an unrestricted pickle could load."""
 UPDATES = "updates"
 """Beside `param_groups`, where we keep the count of an optimizer for which torch keeps none."""
@@ -69,12 +74,10 @@ class DcpReader(StepReader):
     """A tensor's chunks are its slices. Each is a file of torch.save within a file, and is read whole."""
 
     def __init__(self, folder: Place, manifest: Manifest | None = None) -> None:
-        super().__init__(folder, manifest or _described(folder))
+        super().__init__(folder, manifest or _described(folder)[0])
 
     def blocks(self, name: str, stored: StoredTensor, *, in_order: bool = True) -> Iterator[Tensor]:
-        whole = torch.empty(size := math.prod(stored.shape), dtype=stored.dtype, device="cpu")
-        self.read_into(whole, name, stored, Region(0, size))
-        return iter(whole.split(_BLOCK_BYTES // whole.itemsize) if size else ())
+        return (block for block in self.flat(name, stored).split(_BLOCK_BYTES) if len(block))
 
     def read_slice(self, out: Tensor, name: str, piece: Slice, start: int) -> None:
         path = self.folder / piece.file
@@ -82,15 +85,63 @@ class DcpReader(StepReader):
             chunk = _loaded(path, piece.offset, piece.length)
         except pickle.UnpicklingError as error:
             raise Damaged(f"{path} is damaged: {name!r} {error}") from None
-        if not isinstance(chunk, Tensor) or (chunk.numel(), chunk.dtype) != (
-            piece.stop - piece.start,
-            out.dtype,
+        if (
+            not isinstance(chunk, Tensor)
+            or chunk.dtype != out.dtype
+            or chunk.numel() != piece.stop - piece.start
         ):
             raise Damaged(f"{path} is damaged: a chunk of {name!r} is not as {DCP_METADATA} describes it")
         out.copy_(chunk.detach().reshape(-1)[start - piece.start :][: len(out)])
 
 
-def _described(folder: Place) -> Manifest:
+def swapped(tree: Any, key: str, new: Any) -> tuple[Any, Any]:
+    """Nested dicts with a new value at a dotted key, and the old one."""
+    first, _, rest = key.partition(".")
+    if not isinstance(tree, Mapping) or first not in tree:
+        raise ValueError(f"optimizers= names {key!r}, which is no key of the tree")
+    new, old = swapped(tree[first], rest, new) if rest else (new, tree[first])
+    return {**tree, first: new}, old
+
+
+def state_dict_in(folder: Place, key: str) -> Any:
+    """The optimizer's dict that was saved under `key`. Its tensors are read when they are needed."""
+    manifest, values = _described(folder)
+    reader, root = DcpReader(folder, manifest), dict[Any, Any]()
+
+    def whole(name: str, stored: StoredTensor) -> Tensor:
+        return reader.flat(name, stored).view(stored.shape)
+
+    for way, value in values.items():
+        if not is_within(name := ".".join(map(str, way)), key):
+            continue
+        if isinstance(value, StoredTensor):
+            read, value = (
+                partial(whole, name, value),
+                torch.empty(value.shape, dtype=value.dtype, device="meta"),
+            )
+            setattr(value, LOADER, read)
+            value = read() if value.numel() == 1 else value
+        require_read(name, value)
+        reduce(lambda node, step: node.setdefault(step, {}), way[:-1], root)[way[-1]] = value
+    if "param_groups" not in (found := reduce(lambda node, step: node.get(step, {}), key.split("."), root)):
+        raise ValueError(f"{folder} has no {key}.param_groups, or has them flattened")
+    return {"state": {}} | _with_lists(found)
+
+
+def _with_lists(node: Any) -> Any:
+    """In a way, the keys of a dict are strings, and the positions in a list are numbers."""
+    if not isinstance(node, dict):
+        return node
+    children = {key: _with_lists(child) for key, child in node.items()}
+    return [children[n] for n in range(len(node))] if node and {*node} == {*range(len(node))} else children
+
+
+def require_read(name: str, value: Any) -> None:
+    if isinstance(value, str) and value.startswith(_UNREAD):
+        raise ValueError(f"{name!r} is {value.strip('<>')}, which could run any code. Leave it out")
+
+
+def _described(folder: Place) -> tuple[Manifest, dict[Way, Any]]:
     path = folder / DCP_METADATA
     try:
         metadata = _MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
@@ -98,8 +149,8 @@ def _described(folder: Place) -> Manifest:
         described = metadata.state_dict_metadata
         tensors = {name: _tensor(name, x, places) for name, x in described.items() if hasattr(x, "chunks")}
         others = {name: places[name, None] for name in described if name not in tensors}
-        keys = (vars(metadata).get("planner_data") or {}).values()
-        parts = tuple(sorted({str(key[0]) for key in keys if len(key) > 1}))
+        ways = {name: (vars(metadata).get("planner_data") or {}).get(name, (name,)) for name in described}
+        parts = tuple(sorted({str(way[0]) for way in ways.values() if len(way) > 1}))
     except OSError as error:
         raise unreadable(path, error) from None
     except Exception as error:  # A damaged pickle raises almost anything.
@@ -107,15 +158,10 @@ def _described(folder: Place) -> Manifest:
             error if isinstance(error, pickle.UnpicklingError | ValueError) else f"it is damaged ({error!r})"
         )
         raise ValueError(f"{path} is not read: {reason}") from None
-    values = iter(
-        for_each(folder, lambda x: _value(folder / x.relative_path, x.offset, x.length), others.values())
-    )
-    entries = [
-        ManifestEntry((leaf,), (value,))
-        for name in described
-        for leaf, value in ([(name, tensors[name])] if name in tensors else _leaves(name, next(values)))
-    ]
-    return Manifest(0, 1, _BLOCK_BYTES, {}, tuple(entries), parts)
+    loaded = for_each(folder, lambda x: _value(folder / x.relative_path, x.offset, x.length), others.values())
+    values = tensors | dict(zip(others, loaded, strict=True))
+    entries = (ManifestEntry((leaf,), (x,)) for name in described for leaf, x in _leaves(name, values[name]))
+    return Manifest(0, 1, _BLOCK_BYTES, {}, tuple(entries), parts), {ways[x]: values[x] for x in described}
 
 
 def _checked(place: Any) -> Any:
@@ -169,13 +215,15 @@ def _value(path: Place, offset: int, length: int) -> Any:
     try:
         return _loaded(path, offset, length)
     except pickle.UnpicklingError as error:
-        return f"{UNREAD}it {error}>"
+        return f"{_UNREAD}it {error}>"
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Scalar]]:
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, StoredTensor | Scalar]]:
     """torch pickles a list of numbers or names whole, and we name each item."""
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, StoredTensor | Scalar):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(f"{name}.{key}", item)
     else:
-        yield name, value if isinstance(value, Scalar) else f"{UNREAD}it is a {type(value).__name__}>"
+        yield name, f"{_UNREAD}it is a {type(value).__name__}>"

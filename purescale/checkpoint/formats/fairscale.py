@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.names import uncompiled
 from purescale.files import local_path
 from purescale.layout.sharded import describe
-from purescale.trees.outline import Outline, PyTree, ancestors, join, natural_order
+from purescale.trees.outline import Outline, PyTree, ancestors, join, natural_order, without_wrappers
 from purescale.trees.selectors import Selector, select_parts
 
 
@@ -52,7 +51,7 @@ def read_fairscale_shards(
         if list(shard["weights"]) != list(shards[0]["weights"]):
             raise ValueError(f"{path} and {paths[0]} are shards of different models")
     try:
-        return {uncompiled(name): value for name, value in _join_shards(shards, rank).items()}
+        return {without_wrappers(name): value for name, value in _join_shards(shards, rank).items()}
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"the metadata of {paths[0]} does not describe the shards: {error!r}") from error
 

@@ -4,21 +4,21 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-
-import torch
+from typing import Any
 
 from purescale.checkpoint.data_files import StepReader
-from purescale.checkpoint.formats.dcp_files import UNREAD, UPDATES, DcpReader
-from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry, StoredTensor
-from purescale.checkpoint.names import NamedTree, is_within, uncompiled
-from purescale.checkpoint.regions import Region
+from purescale.checkpoint.formats.dcp_files import UPDATES, DcpReader, require_read, state_dict_in, swapped
+from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry
+from purescale.checkpoint.names import NamedTree, is_within
 from purescale.checkpoint.restore import View, as_compiled_here, restore_from
 from purescale.checkpoint.steps import checked_backend, read_step
 from purescale.checkpoint.storage import Location, for_each
 from purescale.comm import Backend
-from purescale.comm.agreement import on_first_rank
-from purescale.optim.state import COUNT, LAGS, MOMENTS
-from purescale.trees.outline import PyTree, join
+from purescale.comm.agreement import on_first_rank, raising_together
+from purescale.optim import Optimizer, unflatten_state
+from purescale.optim.state import COUNT, IS_UNREAD, LAGS, MOMENTS
+from purescale.optim.torch_optimizer import REST
+from purescale.trees.outline import PyTree, ancestors, join, without_wrappers
 
 _GROUPS = re.compile(r"(?:(.*)\.)?param_groups\..*")
 
@@ -30,6 +30,8 @@ def read_dcp(
     *,
     strict: bool = True,
     updates: int | None = None,
+    optimizers: Mapping[str, tuple[Optimizer, PyTree]] | None = None,
+    new_options: bool = False,
 ) -> PyTree:
     """Read what torch.distributed.checkpoint saved into a new tree that is laid out as `like`.
 
@@ -37,11 +39,14 @@ def read_dcp(
 
     Args:
         directory: The folder or URL that holds `.metadata`, or one with such folders named `step-<n>`.
-        like: As for `restore`. Parameters stand for a module's state dict, and an optimizer's state for the
-            dict of `get_optimizer_state_dict`, whose `param_groups` are not read.
+        like: As for `restore`. Parameters stand for a module's state dict, and a built-in optimizer's
+            state for the dict of `get_optimizer_state_dict`, whose `param_groups` are not read.
         backend: The ranks that read together; None for one process.
         strict: With False, `like` may leave out parts of an entry, such as a model's buffers.
-        updates: The number of updates so far, if the optimizer was one that keeps no count (SGD, Muon).
+        updates: The number of updates so far, if a rate reads it and torch kept none (SGD, Muon).
+        optimizers: As for `write_dcp`; one of `from_torch` or of your own needs it. These states go through
+            `unflatten_state`, which checks `param_groups`. Rank 0 reads them, a tensor at a time.
+        new_options: As for `unflatten_state`.
 
     Raises:
         ValueError: On every rank, if `like` does not fit, a file is damaged, or the metadata or a value that
@@ -52,29 +57,39 @@ def read_dcp(
         >>> ps.checkpoint.read_dcp("from-fsdp", {"model": {"w": torch.zeros(2)}})
         {'model': {'w': tensor([1., 1.])}}
     """
-    backend, counts = checked_backend(backend), {}
+    backend, counts, optimizers = checked_backend(backend), {}, optimizers or {}
+    for key in optimizers:
+        like = swapped(like, key, {})[0]
 
-    def with_counts(fill: Callable[[StepReader], PyTree], reader: StepReader) -> PyTree:
+    def read(fill: Callable[[StepReader], PyTree], reader: StepReader) -> PyTree:
         if not isinstance(reader, DcpReader):
             raise ValueError(f"{reader.folder} was written by ps.save: read it with ps.restore")
         counts.update(on_first_rank(backend, partial(_counts, reader), kinds=[Damaged]))
-        return fill(reader)
+        tree = fill(reader)
+        for key, (opt, params) in optimizers.items():
+            load = partial(state_dict_in, reader.folder, key) if backend.rank == 0 else lambda: None
+            step = counts.get(join(key, UPDATES)) if updates is None else updates
+            saved = raising_together(backend, load)
+            state = unflatten_state(opt, params, saved, backend, step=step, new_options=new_options)
+            tree = swapped(tree, key, state)[0]
+        return tree
 
     def open_step(fill: Callable[[StepReader], PyTree]) -> PyTree:
-        return read_step(directory, backend, None, partial(with_counts, fill), DcpReader)[0]
+        return read_step(directory, backend, None, partial(read, fill), DcpReader)[0]
 
-    return restore_from(open_step, like, backend, strict, False, partial(_view, counts, updates))
+    def view(like: NamedTree, manifest: Manifest) -> View:
+        entries = tuple(x for x in manifest.entries if not any(is_within(x.names[0], k) for k in optimizers))
+        return _view(counts, updates, like, replace(manifest, entries=entries))
+
+    return restore_from(open_step, like, backend, strict, False, view)
 
 
 def _counts(reader: StepReader) -> dict[str, int]:
     """The stored numbers of updates, by name."""
 
     def count(entry: ManifestEntry) -> int:
-        if not isinstance(stored := entry.copies[0], StoredTensor):
-            return int(stored or 0)
-        value = torch.empty(1, dtype=stored.dtype, device="cpu")
-        reader.read_into(value, entry.names[0], stored, Region(0, 1))
-        return int(value)
+        stored: Any = entry.copies[0]
+        return int(reader.flat(entry.names[0], stored) if entry.tensors else stored or 0)
 
     paths = _optimizers(reader.manifest)
     states, totals = tuple(join(path, "state.") for path in paths), {join(path, UPDATES) for path in paths}
@@ -94,18 +109,17 @@ def _view(counts: Mapping[str, int], updates: int | None, like: NamedTree, manif
     view = as_compiled_here(like, manifest)
     for path in sorted(_optimizers(manifest)):
         asked = [name for name in like.names if is_within(name, path)]
-        if asked and not any(
-            is_within(x, join(path, key)) for x in asked for key in ("state", "param_groups")
-        ):
+        keys = {name.removeprefix(path and f"{path}.").partition(".")[0].partition("@")[0] for name in asked}
+        if REST in keys:
+            raise ValueError(
+                f"{path!r} is a state of from_torch: pass optimizers={{{path!r}: (opt, params)}}"
+            )
+        if keys and keys.isdisjoint(("state", "param_groups")):
             view = _by_slot(view, path, like, counts, updates)
-    entries = dict(view.manifest.by_name)
+    entries, asked_for = dict(view.manifest.by_name), like.names.union(*map(ancestors, like.names))
     for name, (_, (value,)) in entries.items():
-        if (
-            isinstance(value, str)
-            and value.startswith(UNREAD)
-            and any(is_within(x, name) for x in like.names)
-        ):
-            raise ValueError(f"{name!r} is {value.strip('<>')}, which could run any code. Leave it out")
+        if isinstance(value, str) and name in asked_for:
+            require_read(name, value)
     for claim in like.claims.values():  # A state dict has a tied weight under each of its names.
         for alias in [name for name in claim.names if name in entries][1:]:
             del entries[alias]
@@ -115,7 +129,7 @@ def _view(counts: Mapping[str, int], updates: int | None, like: NamedTree, manif
 def _by_slot(view: View, path: str, like: NamedTree, counts: Mapping[str, int], updates: int | None) -> View:
     """torch names a state by parameter, then slot, with a count for each. We name it by slot, with lags."""
     prefix = path and f"{path}."
-    ours = {uncompiled(name): name for name in like.names if name.startswith(prefix)}
+    ours = {without_wrappers(name): name for name in like.names if name.startswith(prefix)}
     slots = {name.removeprefix(prefix).partition(".")[0] for name in ours}
     stored_names, fills, has_count = dict(view.stored_names), dict(view.fills), prefix + COUNT in ours
     entries: dict[str, ManifestEntry] = {}
@@ -135,15 +149,15 @@ def _by_slot(view: View, path: str, like: NamedTree, counts: Mapping[str, int], 
     if updates is None:
         updates = max((count for count in own_counts.values() if count is not None), default=None)
     if has_count:
-        if updates is None:
-            raise ValueError(f"torch kept no count for {path!r}: pass updates=, the number of them so far")
-        fills[prefix + COUNT] = updates
+        if updates is None and not hasattr(dict(like.nodes)[prefix + COUNT], IS_UNREAD):
+            raise ValueError(f"torch kept no count for {path!r}, which a rate may read: pass updates=")
+        fills[prefix + COUNT] = updates = int(bool(own_counts)) if updates is None else updates
     # Unless some match, the names are another model's, and nothing may start from zero.
     is_ours = not own_counts or not entries.keys().isdisjoint(ours.values())
     for name, claim in like.claims.items() if has_count and is_ours else ():
         slot, _, parameter = name.removeprefix(prefix).partition(".")
         if name.startswith(prefix) and slot in MOMENTS:
-            tied = (uncompiled(x.removeprefix(f"{prefix}{slot}.")) for x in claim.names)
+            tied = (without_wrappers(x.removeprefix(f"{prefix}{slot}.")) for x in claim.names)
             found = [own_counts[x] for x in tied if x in own_counts]
             fills |= {} if found else {name: 0}  # torch has no entry before a parameter's first update.
             if updates and (count := found[0] if found else 0) is not None and count < updates:

@@ -2,19 +2,20 @@
 
 import io
 import pickle
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import optree
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.formats.dcp_files import UPDATES
+from purescale.checkpoint.formats.dcp_files import UPDATES, Way, swapped
 from purescale.checkpoint.lookup import routed
 from purescale.checkpoint.manifest import DCP_METADATA, MANIFEST, ManifestEntry, StoredTensor
 from purescale.checkpoint.names import Claim, NamedTree, unpacked
-from purescale.checkpoint.save import with_lags_as_numbers
+from purescale.checkpoint.save import host_copy, with_lags_as_numbers
 from purescale.checkpoint.save_plan import agree_on_entries, claims_to_save, held_slices
 from purescale.checkpoint.steps import agreed, checked_backend
 from purescale.checkpoint.storage import Location, Place, for_each, make_folder, names_in, written_whole
@@ -22,13 +23,17 @@ from purescale.comm import Backend
 from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.layout.sharded import Sharded
 from purescale.optim import Optimizer, flatten_state
+from purescale.optim.built_in import BuiltIn
+from purescale.optim.from_torch import FromTorch
+from purescale.optim.optimizer import bind
+from purescale.optim.param_groups import param_groups
+from purescale.optim.rates import rate_at
+from purescale.optim.schedulers import ScheduledRate
+from purescale.optim.state import COUNT
 from purescale.sharding.unshard import whole_lags
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, walk
 from purescale.trees.params import Params
-
-Keys: TypeAlias = tuple[str | int, ...]
-"""The way to a value in torch's nested state dict. Its name there joins them with dots."""
 
 
 def write_dcp(
@@ -46,7 +51,7 @@ def write_dcp(
         directory: A folder or URL that all ranks share, and that holds no checkpoint yet.
         tree: As for `save`. Parameters stand for a module's state dict.
         backend: The ranks that hold the tree; None for one process.
-        optimizers: For each top-level key that holds an optimizer's state, the optimizer and its parameters.
+        optimizers: For each dotted key that holds an optimizer's state, the optimizer and its parameters.
             The state is then written as `get_optimizer_state_dict` gives it, with `param_groups`.
 
     Raises:
@@ -60,12 +65,10 @@ def write_dcp(
     """
     (folder,) = agreed(backend := checked_backend(backend), directory)
     tree = unpacked(tree)
-    keys: dict[str, Keys] = {}
+    keys: dict[str, Way] = {}
     for key, (opt, params) in (optimizers or {}).items():
-        if not isinstance(tree, Mapping) or key not in tree:
-            raise ValueError(f"optimizers= names {key!r}, which is no key of the tree")
-        flat, renamed = _as_torch_state(key, opt, params, tree[key], backend)
-        tree, keys = {**tree, key: flat}, keys | renamed
+        flat, renamed = _as_torch_state(key, opt, params, swapped(tree, key, None)[1], backend)
+        tree, keys = swapped(tree, key, flat)[0], keys | renamed
     tree = with_lags_as_numbers(tree, backend)
     values: dict[str, Any] = {}
 
@@ -75,7 +78,7 @@ def write_dcp(
         for way, node in _flattened(tree, ()):
             if (path := ".".join(map(str, way))) in nodes:
                 raise ValueError(f"two leaves of the tree have the name {path!r}; rename one of them")
-            nodes[path], own = node, NamedTree({path: node})
+            nodes[path], own, way = node, NamedTree({path: node}), keys.get(path, way)
             if not isinstance(node, Tensor | np.ndarray | Params | Sharded):
                 values[path] = own.map(lambda _, leaf: leaf)[path]
                 nodes[path], keys[path] = repr(values[path]), way
@@ -95,9 +98,7 @@ def write_dcp(
             for name, _, region, own, written in held_slices(named, entries, backend):
                 flat = own.detach().reshape(-1).contiguous()
                 for box in region.boxes(shapes[name]) if written and keys[name] else ():
-                    chunk = box.view(flat, region.start).to(
-                        "cpu", copy=True, memory_format=torch.contiguous_format
-                    )
+                    chunk = host_copy(box.view(flat, region.start))
                     add(name, chunk, [indices.start for indices in box.ranges], box.shape)
             for name, value in values.items() if backend.rank == 0 else ():
                 add(name, value)
@@ -115,14 +116,13 @@ def write_dcp(
 
 def _as_torch_state(
     key: str, opt: Optimizer, params: PyTree, state: PyTree, backend: Backend
-) -> tuple[PyTree, dict[str, Keys]]:
+) -> tuple[PyTree, dict[str, Way]]:
     """The state as torch's dict, but for its sharded slots; and the keys that torch has for those, if any."""
 
     def outlined(node: Any) -> Any:
         if isinstance(node, Sharded):
-            return (outline := node.layout.outline).build(
-                {path: outline.meta(path) for path in outline.paths}
-            )
+            outline = node.layout.outline
+            return outline.build({path: outline.meta(path) for path in outline.paths})
         return whole_lags(node, backend) if isinstance(node, Lags) else node
 
     # A state of meta tensors gives the dict's form with no gather.
@@ -130,18 +130,38 @@ def _as_torch_state(
     form = optree.tree_map(outlined, both, is_leaf=lambda node: isinstance(node, Sharded | Lags))
     flat: Any = flatten_state(opt, *form, by_name=True)
     slots = {slot: node for slot, node in walk(state, stop_at=Sharded) if isinstance(node, Sharded)}
-    keys: dict[str, Keys] = dict.fromkeys(NamedTree({key: {"slots": slots}}).names, ())
-    for path, entry in flat["state"].items():
-        for slot in [slot for slot, value in entry.items() if isinstance(value, Tensor) and value.is_meta]:
-            if (name := f"{key}.slots.{slot}.{path}") not in keys:
-                raise ValueError(f"{slot!r} of {path!r} is no slot: write flatten_state(..., by_name=True)")
-            keys[name] = (key, "state", path, slot)
-            del entry[slot]
-    counted = {UPDATES: getattr(flat, "updates", 0)} if hasattr(flat, "updates") or not flat["state"] else {}
-    return {**flat, **counted, "slots": slots}, keys
+    keys: dict[str, Way] = dict.fromkeys(NamedTree({key: {"slots": slots}}).names, ())
+    places = {
+        (re.sub("(_whole)?(@.*)?$", "", slot), path): f"{key}.slots.{slot}.{path}"
+        for slot, node in slots.items()
+        for path in node.layout.outline.paths
+    }
+    others = {}
+    for (path, *way), value in _flattened(flat.pop("state"), ()):
+        slot, full = ".".join(map(str, way)), (*key.split("."), "state", path, *way)
+        if not (isinstance(value, Tensor) and value.is_meta):
+            others[f"state.{path}.{slot}"], keys[f"{key}.state.{path}.{slot}"] = value, full
+        elif (slot, path) in places:
+            keys[places[slot, path]] = full
+        else:
+            raise ValueError(f"{slot!r} of {path!r} is no slot: write flatten_state(..., by_name=True)")
+    chain = (bound := bind(opt, params)).chain
+    links = zip(chain.links, chain.split(form[1]), strict=True)
+    count = max((int(own[COUNT]) for (x, _), own in links if isinstance(x, BuiltIn | FromTorch)), default=0)
+    for (own, _), group in zip(param_groups(chain, bound.outline), flat["param_groups"], strict=True):
+        group |= _scheduler_options(own.lr if own else None, group, count) | {"param_names": group["params"]}
+    return {**flat, **others, UPDATES: count, "slots": slots}, keys
 
 
-def _flattened(node: Any, way: Keys) -> Iterator[tuple[Keys, Any]]:
+def _scheduler_options(lr: Any, group: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """torch's load fails if an optimizer's group has a key that the checkpoint lacks, and ignores others."""
+    if isinstance(lr, ScheduledRate):
+        return lr.added
+    counts = range(0, count + 1, count // 1000 + 1)
+    return {"initial_lr": max(float(rate_at(lr, n)) for n in counts) if callable(lr) else group.get("lr")}
+
+
+def _flattened(node: Any, way: Way) -> Iterator[tuple[Way, Any]]:
     """As torch does, it leaves whole a list or tuple of plain values."""
     leaves: list[Any] = optree.tree_leaves(node, is_leaf=lambda x: isinstance(x, Mapping | Sharded))
     is_plain = not any(isinstance(x, Tensor | np.ndarray | Mapping | Sharded) for x in leaves)
@@ -166,7 +186,7 @@ def _require_free(folder: Place) -> None:
 
 
 def _write_metadata(
-    folder: Place, entries: Sequence[ManifestEntry], keys: Mapping[str, Keys], written: Sequence[Any]
+    folder: Place, entries: Sequence[ManifestEntry], keys: Mapping[str, Way], written: Sequence[Any]
 ) -> None:
     # It takes a second to import. The private name is part of the format: the pickle must spell it.
     from torch.distributed.checkpoint import metadata as dcp
