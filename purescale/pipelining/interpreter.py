@@ -118,8 +118,9 @@ class Interpreter:
         with call.forward(leaves.session, leaves.weights.values(), batch, index, stage) as scope:
             graph, output, updates = StageGraph(leaves, scope), None, self._updates.get(stage)
             address: Address = "activation", stage, number
-            x = graph.input_from(self._messages.pop(address)) if stage else graph.read_only(batch[index])
+            x = graph.input_from(self._messages.pop(address)) if stage else None
             if runs:
+                x = x if stage else graph.read_only(batch[index])
                 fn, weights = self._stages[stage].fn, leaves.named(self._stages[stage].names)
                 fn = fn if updates is None else getattr(fn, "with_buffers", fn)
                 output, _ = call_with_buffers(call_stage, scope, fn, weights, x, updates)

@@ -19,11 +19,22 @@ T5 |= {"decoder_start_token_id": 0}
 PATCHES = BLOCKS | {"image_size": 16, "patch_size": 8}
 WAVES = BLOCKS | {"conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (4, 2), "mask_time_prob": 0.0}
 WAVES |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "classifier_proj_size": 8}
+WAVES |= {"layerdrop": 0.5}
+DROPPED = {"encoder_layerdrop": 0.3, "decoder_layerdrop": 0.3}
 LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
 GROUPED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
 GROUPED |= DECODER | {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
 SCAN = TOKENS | {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}
 IMAGE_TOKEN = WORDS - 1
+LLAVA = {
+    "vision_config": PATCHES | {"model_type": "clip_vision_model"},
+    "text_config": DECODER | {"model_type": "llama"},
+    "image_token_index": IMAGE_TOKEN,
+}
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+GRIDS = {"depth": 2, "num_heads": 2, "patch_size": 4, "temporal_patch_size": 1, "hidden_size": 16}
+WIDE_GRIDS = GRIDS | {"intermediate_size": 24, "out_hidden_size": 16}
+QWEN_VL = {"text_config": DECODER | SECTIONS | {"head_dim": 8}, "image_token_id": IMAGE_TOKEN}
 
 
 def text():
@@ -44,16 +55,21 @@ def captioned():
     return {"pixel_values": torch.randn(ROWS, 3, 16, 16), "labels": text()["input_ids"]}
 
 
-def with_image(tokens):
+def with_image(tokens, shape=(ROWS, 3, 16, 16), *, name="pixel_values", types=None, **more):
+    """`types` names the input that marks the image's tokens, and `more` has values for each row."""
+
     def batch():
         ids = text()["input_ids"]
         ids[:, :tokens] = IMAGE_TOKEN
         labels = ids.masked_fill(ids == IMAGE_TOKEN, -100)
-        return {"input_ids": ids, "pixel_values": torch.randn(ROWS, 3, 16, 16), "labels": labels}
+        others = {key: torch.tensor([row] * ROWS) for key, row in more.items()}
+        others |= {types: (ids == IMAGE_TOKEN).long()} if types else {}
+        return {"input_ids": ids, name: torch.randn(shape), "labels": labels, **others}
 
     return batch
 
 
+patch_grids = with_image(2, (ROWS * 8, 48), types="mm_token_type_ids", image_grid_thw=[1, 2, 4])
 images, waves = classified("pixel_values", 3, 16, 16), classified("input_values", 64)
 
 
@@ -114,6 +130,7 @@ FAMILIES = {
     "umt5": Family("encoder-decoder", "UMT5ForConditionalGeneration", T5),
     "bart": Family("encoder-decoder", "BartForConditionalGeneration", SEQ2SEQ),
     "marian": Family("encoder-decoder", "MarianMTModel", SEQ2SEQ | {"decoder_vocab_size": WORDS}),
+    "m2m_100": Family("encoder-decoder", "M2M100ForConditionalGeneration", SEQ2SEQ | DROPPED),
     "vit": Family("vision", "ViTForImageClassification", PATCHES, images),
     "dinov2": Family("vision", "Dinov2ForImageClassification", PATCHES, images),
     "swin": Family(
@@ -148,15 +165,76 @@ FAMILIES = {
         | {"patch_size": 4, "frequency_stride": 4, "time_stride": 4, "max_length": 8, "num_mel_bins": 8},
         classified("input_values", 8, 8),
     ),
-    "llava": Family(
+    "hubert": Family(
+        "audio", "HubertForSequenceClassification", WAVES | {"do_stable_layer_norm": True}, waves
+    ),
+    "wavlm": Family("audio", "WavLMForSequenceClassification", WAVES | {"num_hidden_layers": 3}, waves),
+    "speech_to_text": Family(
+        "audio",
+        "Speech2TextForConditionalGeneration",
+        SEQ2SEQ | DROPPED | {"input_feat_per_channel": 16, "conv_channels": 8},
+        speech,
+    ),
+    "qwen2_audio": Family(
         "multimodal",
-        "LlavaForConditionalGeneration",
+        "Qwen2AudioForConditionalGeneration",
         {
-            "vision_config": PATCHES | {"model_type": "clip_vision_model"},
-            "text_config": DECODER | {"model_type": "llama"},
-            "image_token_index": IMAGE_TOKEN,
+            "audio_config": {f"encoder_{key}": n for key, n in SIDES.items()}
+            | {"d_model": 16, "num_mel_bins": 8, "max_source_positions": 8},
+            "text_config": DECODER,
+            "audio_token_index": IMAGE_TOKEN,
         },
-        with_image(4),
+        with_image(
+            4,
+            (ROWS, 8, 16),
+            name="input_features",
+            feature_attention_mask=[1] * 16,
+            attention_mask=[1] * LENGTH,
+        ),
+    ),
+    "llava": Family("multimodal", "LlavaForConditionalGeneration", LLAVA, with_image(4)),
+    "llava_next": Family(
+        "multimodal",
+        "LlavaNextForConditionalGeneration",
+        LLAVA
+        | {"vision_config": LLAVA["vision_config"] | {"patch_size": 16}, "image_grid_pinpoints": [[16, 16]]},
+        with_image(3, (ROWS, 2, 3, 16, 16), image_sizes=[16, 16]),
+    ),
+    "paligemma": Family(
+        "multimodal",
+        "PaliGemmaForConditionalGeneration",
+        {
+            "vision_config": PATCHES | {"vision_use_head": False},
+            "text_config": DECODER | {"head_dim": 8},
+            "image_token_index": IMAGE_TOKEN,
+            "projection_dim": 16,
+        },
+        with_image(4, token_type_ids=[0, 0, 0, 0, 0, 1]),
+    ),
+    "smolvlm": Family(
+        "multimodal",
+        "SmolVLMForConditionalGeneration",
+        {"vision_config": PATCHES, "text_config": DECODER, "image_token_id": IMAGE_TOKEN, "pad_token_id": 0},
+        with_image(2, (ROWS, 2, 3, 16, 16)),
+    ),
+    "qwen2_vl": Family(
+        "multimodal",
+        "Qwen2VLForConditionalGeneration",
+        QWEN_VL | {"vision_config": GRIDS | {"embed_dim": 16}},
+        patch_grids,
+    ),
+    "qwen2_5_vl": Family(
+        "multimodal",
+        "Qwen2_5_VLForConditionalGeneration",
+        QWEN_VL | {"vision_config": WIDE_GRIDS | {"window_size": 8, "fullatt_block_indexes": [1]}},
+        patch_grids,
+    ),
+    "qwen3_vl": Family(
+        "multimodal",
+        "Qwen3VLForConditionalGeneration",
+        QWEN_VL
+        | {"vision_config": WIDE_GRIDS | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}},
+        patch_grids,
     ),
     "gemma3_vision": Family(
         "multimodal",

@@ -84,20 +84,35 @@ class Walk:
         return self.level_3({"expert": 2}, experts=EXPERTS) if self.has_experts else "-"
 
     def pipeline(self):
-        """In training mode. A balancing loss cannot span microbatches, so there is one."""
+        """In training mode. A balancing loss cannot span microbatches, so there is one.
+
+        So there is with LayerDrop, where transformers then runs until it has skipped the same layers.
+        """
+        skips = "layerdrop" in str(self.family.settings)
+        count, keys = 1 if self.has_experts or skips else 2, range(4 if skips else 1)
+        batch = ps.Microbatches(rows(self.batch, number, count) for number in range(count))
 
         def run(backend):
             model, init = ps.meta_pretrained(self.folder)
             apply, params = ps.functional(without_noise(model))
-            schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=1 if self.has_experts else 2)
+            schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=count)
             stages = ps.split(apply, stages=2, example=rows(self.batch, 0, 2))
             pipe = ps.pipeline(stages, lambda output, _: output.loss, schedule, backend)
             params = ps.shard(params, backend, placement=pipe.param_placement, init=init)
-            loss, grads = pipe.value_and_grad(params, self.batch)
-            return loss, ps.unshard(grads, backend)
+            results = [pipe.value_and_grad(params, batch, key=key) for key in keys]
+            return [(loss, ps.unshard(grads, backend)) for loss, grads in results]
 
-        model = without_noise(copy.deepcopy(self.plain))
-        self.require(simulate(run)[0], self.expected(model, model(**self.batch).loss))
+        model, results = without_noise(copy.deepcopy(self.plain)), simulate(run)[0]
+        assert len({float(loss) for loss, _ in results}) > skips
+        torch.manual_seed(0)
+        for found in results:
+            for _ in range(200 if skips else 1):
+                expected = self.expected(model, model(**self.batch).loss)
+                if all(
+                    x.any() == found[1][name].any() for name, x in expected["grads"].items() if x.dim() > 1
+                ):
+                    break
+            self.require(found, expected)
 
     def save(self):
         out = self.folder.with_name("again")

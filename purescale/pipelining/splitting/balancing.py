@@ -1,30 +1,30 @@
 """Choosing cuts that give the stages equal work."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
 
 from purescale.comm import Backend
 from purescale.comm.collectives import all_gather_json
 from purescale.modules.cloner import Cloner
-from purescale.pipelining.splitting.example import Example, OperationHook
+from purescale.pipelining.splitting.example import LISTS, Example, OperationHook
 from purescale.pipelining.splitting.replay import event_name
 from purescale.pipelining.timing import now
+from purescale.trees.generators import seeded
 from purescale.trees.outline import join, tensors_in
 
 LossFn = Callable[[Any, Any], Any] | None
 # About what a processor could compute while it writes one element to memory.
 _OPERATIONS_AN_ELEMENT = 50
 _TIMED_RUNS = 3
-_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def natural_places(cloner: Cloner, path: str = "") -> Iterator[str]:
@@ -33,7 +33,7 @@ def natural_places(cloner: Cloner, path: str = "") -> Iterator[str]:
 
     def holds_list(number: int) -> bool:
         children = [child for child in parts[number].children.values() if child is not None]
-        return issubclass(parts[number].cls, _LISTS) or any(map(holds_list, children))
+        return issubclass(parts[number].cls, LISTS) or any(map(holds_list, children))
 
     parent = parts[cloner.snapshot.numbers[path]]
     children = {name: child for name, child in parent.children.items() if child is not None}
@@ -41,7 +41,7 @@ def natural_places(cloner: Cloner, path: str = "") -> Iterator[str]:
     for name, child in children.items():
         yield join(path, name)
         cls = parts[child].cls
-        is_block = issubclass(parent.cls, _LISTS) and classes[cls] > 1 and not issubclass(cls, _LISTS)
+        is_block = issubclass(parent.cls, LISTS) and classes[cls] > 1 and not issubclass(cls, LISTS)
         if holds_list(child) and not is_block and child not in cloner.recomputed:
             yield from natural_places(cloner, join(path, name))
 
@@ -60,23 +60,36 @@ def balanced_cuts(
         written += sum(x.numel() for x in tensors_in(output) if is_in_place or _address(x) not in given)
         return output
 
-    run = partial(_clocked, example, places, loss_fn)
-    flops = FlopCounterMode(display=False)
+    paths = {example.cloner.snapshot.numbers[place]: place for place in reversed(places)}
+    flops, samples = FlopCounterMode(display=False), defaultdict[int, list[float]](list)
     flops.mod_tracker = _NoTracker()
-    with flops, OperationHook(count_writes):
-        marks, end = run(lambda: flops.get_total_flops() + _OPERATIONS_AN_ELEMENT * written)
-    firsts = {mark: place for place, mark in reversed(marks.items()) if mark > 0}
-    places, costs = [firsts[mark] for mark in sorted(firsts)], np.diff([0, *sorted(firsts), end])
-    if len(places) < stages - 1:
+
+    def run(clock: Callable[[], float]) -> list[int]:
+        for number, cost in (costs := _clocked(example, paths, loss_fn, clock)).items():
+            samples[number].append(cost)
+        return list(costs)
+
+    def count() -> list[int]:
+        with flops, OperationHook(count_writes):
+            return run(lambda: flops.get_total_flops() + _OPERATIONS_AN_ELEMENT * written)
+
+    order = example.order_of_calls(count, example.layers.intersection(paths))
+    costs = [np.median(samples[number]) for number in order]
+    starts = [n + 1 for n, cost in enumerate(costs[:-1]) if cost]  # The first place after each piece of work.
+    if len(starts) < stages - 1:
         raise ValueError(
-            f"the module has only {len(places)} places for a cut, too few for {stages} stages. "
+            f"the module has only {len(starts)} places for a cut, too few for {stages} stages. "
             "Ask for fewer, or select places inside its blocks with at="
         )
     if backend is not None:
-        runs = [run(partial(now, example.device)) for _ in range(_TIMED_RUNS)]
-        seconds = [np.diff([0, *(marks[place] for place in places), end]).tolist() for marks, end in runs]
-        costs = np.median(np.concatenate(all_gather_json(backend.group, seconds)), axis=0)
-    return [places[piece - 1] for piece in even_starts(costs.tolist(), stages)]
+        samples.clear()
+        for seed in example.seeds * _TIMED_RUNS:
+            with seeded(seed, example.device):
+                run(partial(now, example.device))
+        ranks = all_gather_json(backend.group, [samples[number] for number in order])
+        costs = [np.median(np.concatenate(seconds)) for seconds in zip(*ranks, strict=True)]
+    pieces = np.add.reduceat(costs, [0, *starts]).tolist()
+    return [paths[order[starts[piece - 1]]] for piece in even_starts(pieces, stages)]
 
 
 class _NoTracker(ModuleTracker):
@@ -106,24 +119,24 @@ def even_starts(costs: Sequence[float], groups: int) -> list[int]:
 
 
 def _clocked(
-    example: Example, places: Sequence[str], loss_fn: LossFn, clock: Callable[[], float]
-) -> tuple[dict[str, float], float]:
-    """The clock's advance at the first call of each place, in order, and at the end."""
-    clone, microbatch, marks = example.clone(), example.microbatch(), dict[str, float]()
+    example: Example, places: Iterable[int], loss_fn: LossFn, clock: Callable[[], float]
+) -> dict[int, float]:
+    """The clock's advance from the start, and from each place's first call, until the next one's."""
+    clone, microbatch, marks = example.clone(), example.microbatch(), dict[int, float]()
 
-    def mark(place: str, *_: object) -> None:
-        marks.setdefault(place, clock() - start)
+    def mark(place: int, *_: object) -> None:
+        marks.setdefault(place, clock())
 
     for place in places:
-        clone.modules[clone.snapshot.numbers[place]].register_forward_pre_hook(partial(mark, place))
+        clone.modules[place].register_forward_pre_hook(partial(mark, place))
     args, kwargs = example.arguments(microbatch)
-    with example.same_draws():
-        start = clock()
-        output = clone.root(*args, **kwargs)
-        if loss_fn is not None:
-            loss_fn(output, microbatch)
-        return marks, clock() - start
+    mark(0)
+    output = clone.root(*args, **kwargs)
+    if loss_fn is not None:
+        loss_fn(output, microbatch)
+    return dict(zip(marks, np.diff([*marks.values(), clock()]).tolist(), strict=True))
 
 
 def _address(x: Tensor) -> int:
+    x = torch.func.debug_unwrap(x)
     return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)

@@ -1,12 +1,12 @@
 """Running a module on an example, and checking its stages against it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,10 +18,12 @@ from purescale.modules.comparing import are_close, parts_of
 from purescale.modules.weights import sets_flags, value_of
 from purescale.pipelining.serialization import Pickled, flatten, unflatten
 from purescale.pipelining.splitting.replay import READS_NO_VALUE, event_name
-from purescale.trees.generators import seeded
+from purescale.trees.generators import ambient_generators, seeded
 from purescale.trees.outline import PyTree, tensors_in
 from purescale.trees.private import keywords_of, write_count
 
+LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_MOST_RUNS = 32
 _CANNOT_SPLIT = (
     "the module cannot be split at {}, as {}. Its parts must hand each other values as arguments and "
     "results, not through attributes, globals or hooks. Cut elsewhere, or write the stages with ps.Stage"
@@ -38,7 +40,11 @@ class Example:
         self.device = devices[0] if devices else torch.device("cpu")
         example = next(iter(example), None) if isinstance(example, Microbatches) else example
         self.microbatch = partial(Batch(Batch(example).whole(self.device)).whole, copy=True)
-        self.same_draws = partial(seeded, 0, self.device)  # It leaves the generators as they were.
+        self.seeds = [0]
+        """Those of the runs in which the last `order_of_calls` met a new module."""
+        parts = cloner.snapshot.submodules
+        items = {item for part in parts if issubclass(part.cls, LISTS) for item in part.children.values()}
+        self.layers = {item for item in items if item and parts[item].is_called}
         size = max(map(math.prod, outline.shapes), default=0)
         noise = (torch.rand(size, generator=torch.Generator().manual_seed(0), device="cpu") - 0.5) / 8
         typed = {dtype: noise.to(self.device, dtype) for dtype in set(outline.dtypes)}
@@ -51,29 +57,49 @@ class Example:
         buffers = {name: buffer.to(self.device, copy=True) for name, buffer in self.cloner.buffers.items()}
         return self.cloner.clone(self.weights, buffers, self.device)
 
+    def order_of_calls(self, run: Callable[[], list[int]], wanted: Collection[int]) -> list[int]:
+        """`run` gives the modules that it called. Any that may be skipped at random get further runs."""
+
+        def next_draws() -> list[int]:
+            return [generator.draw() for generator in ambient_generators(self.device)]
+
+        runs: dict[int, list[int]] = {}
+        for seed in range(_MOST_RUNS):
+            with seeded(seed, self.device):
+                if set(called := run()).difference(*runs.values()):
+                    runs[seed] = called
+                if not set(wanted).difference(*runs.values()):
+                    break
+                after = next_draws()
+            with seeded(seed, self.device):
+                if after == next_draws():  # It draws nothing.
+                    break
+        self.seeds = list(runs)
+        return _merged(list(runs.values()))
+
     @torch.enable_grad()
-    def check(self, fns: Sequence[Any], cuts: list[str]) -> None:
+    def check(self, fns: Sequence[Any], cuts: list[str], seed: int) -> None:
         """Refuse stages' functions that do not compute the module's output, by the same operations."""
         clone, x = self.clone(), self.microbatch()
         hashes = _OperationHashes(self.weights, dict.fromkeys(batch_tensors(x), 0))
-        with self.same_draws(), OperationHook(hashes.run):
+        with seeded(seed, self.device), OperationHook(hashes.run):
             args, kwargs = self.arguments(x)
             output = clone.root(*args, **kwargs)
         expected = hashes.describe(output)
         try:
-            found = self._in_stages(fns)
+            found = self._in_stages(fns, seed)
             if self.cloner.history.left:  # An earlier stage may read it, and be in another process.
-                self._in_stages(fns)
+                self._in_stages(fns, seed)
         except Exception as error:
             raise ValueError(_CANNOT_SPLIT.format(cuts, f"a stage raises {error!r}")) from error
         if not are_close(found, expected):
             raise ValueError(_CANNOT_SPLIT.format(cuts, "the stages give another output"))
 
-    def _in_stages(self, fns: Sequence[Any]) -> list[Any]:
+    def _in_stages(self, fns: Sequence[Any], seed: int) -> list[Any]:
         """A stage knows nothing of the tensors that it was not sent, as it would not in another process."""
         x = self.microbatch()
         hashes = _OperationHashes(self.weights, dict.fromkeys(batch_tensors(x), 0))
-        with self.same_draws():
+        with seeded(seed, self.device):
             for fn in fns:
                 with OperationHook(hashes.run):
                     x, _ = fn.with_buffers(self.weights, self.cloner.buffers, x)
@@ -84,6 +110,15 @@ class Example:
                     sent = {y.detach().requires_grad_(y.requires_grad): hashes.of(y) for y in tensors}
                     x, hashes = unflatten(spec, list(sent)), _OperationHashes(self.weights, sent)
         return hashes.describe(x)
+
+
+def _merged(runs: list[list[int]]) -> list[int]:
+    """One order that keeps each run's. Where the runs leave it open, modules go as they were registered."""
+    order = []
+    while heads := sorted(run[0] for run in runs if run):
+        order.append(next((x for x in heads if not any(x in run[1:] for run in runs)), heads[0]))
+        runs = [[x for x in run if x != order[-1]] for run in runs]
+    return order
 
 
 class OperationHook(TorchFunctionMode):

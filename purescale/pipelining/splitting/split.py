@@ -84,7 +84,8 @@ def split(
         raise ValueError(f"as {name} is not a plain nn.Sequential, {_NEEDS_EXAMPLE}")
     parts = split_by_tracing(run, cuts) if run and others else split_sequential(cloner, cuts, opened, inputs)
     if run and cuts and not IS_STAND_IN.get():
-        run.check([part.fn for part in parts], cuts)
+        for seed in run.seeds:
+            run.check([part.fn for part in parts], cuts, seed)
     return parts
 
 

@@ -1,7 +1,8 @@
-"""Finding, from one run of a module, where its stages begin and what each of them needs."""
+"""Finding, from runs of a module on an example, where its stages begin and what each of them needs."""
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -28,55 +29,86 @@ def split_by_tracing(example: Example, cuts: Collection[str]) -> list[Stage]:
     below = (child for number in opened for child in snapshot.submodules[number].children.values() if child)
     children = {number for child in below for number in called_in_place_of(snapshot, child)} - opened
     paths = {number: snapshot.submodules[number].path for number in sorted(children | places)}
-    tracer = _UsageTracer(SplitSpec(paths, opened, list(places), example.arguments, {}), example.clone())
-    with example.same_draws(), OperationHook(tracer.run):
-        output = tracer.forward(example.microbatch())
-    tracer.note_reads(Survey(output, lambda x: isinstance(x, Tensor)).holes)
-    tracer.note_assignments()
-    if unreached := places - tracer.called:
+    split, usage = SplitSpec(paths, opened, example.arguments), _Usage(places)
+
+    def run() -> list[int]:
+        tracer = _UsageTracer(split, example.clone(), usage)
+        with OperationHook(tracer.run):
+            output = tracer.forward(example.microbatch())
+        tracer.note_reads(Survey(output, lambda x: isinstance(x, Tensor)).holes)
+        tracer.note_assignments()
+        usage.reads = {key: set[int]() for key in tracer.keys} | usage.reads
+        usage.calls = usage.calls or tracer.calls
+        return list(dict.fromkeys([0, *tracer.calls]))
+
+    order = example.order_of_calls(run, places | (children & example.layers))
+    if unreached := places.difference(order):
         raise ValueError(
             f"the module never calls {paths[min(unreached)]!r} on the example, so no stage can begin there. "
             "Cut at a module that is called, such as an item of a ModuleList"
         )
-    users, stage = tracer.users, 0
-    for name in cloner.outline.paths:  # An unused weight goes with the one that was registered before it.
-        users[name] = users[name] or {stage}
-        stage = min(users[name])
-    split = tracer.split._replace(cuts=tracer.cuts, last_use=dict.fromkeys(tracer.keys, 0) | tracer.last_use)
+    firsts, stage_of_step, is_busy = list[int](), dict[int, int](), False
+    for step in order:
+        if step in places and is_busy:  # No stage is empty.
+            firsts, is_busy = [*firsts, step], False
+        stage_of_step[step], is_busy = len(firsts), is_busy or step in usage.busy
+    stages = {what: {stage_of_step[step] for step in steps} for what, steps in usage.reads.items()}
+    users, stage = {name: found for name, found in stages.items() if isinstance(name, str)}, 0
+    for name in tensors_under(snapshot, 0):  # An unused one goes with the one that was registered before it.
+        stage = min(users.setdefault(name, {stage}))
+    under = {number: set(tensors_under(snapshot, number)) for number in paths.keys() - opened}
+
+    def ahead_of(stage: int) -> set[int | str]:
+        later = {name for name, found in users.items() if stage not in found and max(found) > stage}
+        return {*firsts[stage:], *later, *(number for number, names in under.items() if names & later)}
+
+    split = split._replace(
+        ahead=list(map(ahead_of, range(len(firsts)))),
+        last_use={key: max(found, default=0) for key, found in stages.items() if not isinstance(key, str)},
+        calls=usage.calls,
+        variables=[usage.variables[first] for first in firsts],
+    )
     return [
         stage_of(cloner, partial(run_stage, split, stage), {name for name in users if stage in users[name]})
-        for stage in range(len(split.cuts) + 1)
+        for stage in range(len(firsts) + 1)
     ]
 
 
-class _UsageTracer(ReplayMode):
-    """Goes through all cuts without stopping, and notes which stage reads what."""
+@dataclass
+class _Usage:
+    """What all runs did in each *step*, which lasts from one module's first call to the next one's."""
 
-    def __init__(self, split: SplitSpec, clone: Clone) -> None:
+    places: Collection[int]
+    reads: dict[str | TensorKey, set[int]] = field(default_factory=dict)
+    """The steps that read each weight, buffer and result."""
+    busy: set[int] = field(default_factory=set)
+    """Those that computed anything."""
+    calls: list[int] = field(default_factory=list)
+    variables: dict[int, set[tuple[str, TensorKey]]] = field(default_factory=lambda: defaultdict(set))
+
+
+class _UsageTracer(ReplayMode):
+    """Goes through all cuts without stopping, and notes which step reads what."""
+
+    def __init__(self, split: SplitSpec, clone: Clone, usage: _Usage) -> None:
         super().__init__(split, clone, 0, EMPTY_TRACE)
-        self.cuts, self.called = list[int](), set[int]()
-        self.users: dict[str, set[int]] = defaultdict(set)
-        self.last_use: dict[TensorKey, int] = {}
-        self._begun_at = 1  # The first event is the inputs.
-        self._buffers = read_buffers(clone)
+        self._usage, self._step, self._buffers = usage, 0, read_buffers(clone)
+        self._opened = {split.paths.get(number) for number in split.opened}
 
     def before_call(self, number: int) -> None:
-        if number in self.split.cuts and number not in self.called and len(self.events) > self._begun_at:
-            if self._checkpoint is not None and self._checkpoint is open_checkpoint():
-                path = self.split.paths[number]
-                raise ValueError(
-                    f"{path!r} lies inside a checkpoint, which is recomputed whole: cut outside it"
-                )
+        if number not in self.calls:
             self.note_assignments()
-            self.cuts.append(number)
-            self.stage, self._begun_at = self.stage + 1, len(self.events)
-        self.called.add(number)
-        if number not in self.split.opened:
-            for name in tensors_under(self.clone.snapshot, number):
-                self.users[name].add(self.stage)
+            self._step = number
+            if number in self._usage.places:
+                self._note_cut(number)
+        super().before_call(number)
+        for name in () if number in self.split.opened else tensors_under(self.clone.snapshot, number):
+            self._note(name)
 
     def record(self, name: str, numbers: str, output: Any) -> None:
-        self._checkpoint = open_checkpoint()
+        if name not in self._opened:
+            self._checkpoint = open_checkpoint()
+            self._usage.busy.update([self._step] if self.events else ())  # The first event is the inputs.
         super().record(name, numbers, output)
 
     def run(self, _: Any, call: Any, tensors: list[Tensor]) -> Any:
@@ -86,13 +118,22 @@ class _UsageTracer(ReplayMode):
     def note_reads(self, tensors: Collection[Tensor]) -> None:
         for tensor in tensors:
             if id(tensor) in self.names:
-                self.users[self.names[id(tensor)]].add(self.stage)
+                self._note(self.names[id(tensor)])
             elif (slot := self.slot_of(tensor)) is not None:
-                self.last_use[self.keys[slot]] = self.stage
+                self._note(self.keys[slot])
 
     def note_assignments(self) -> None:
         """A stage holds the buffers that it replaces, even if it does not read them."""
         before, self._buffers = self._buffers, read_buffers(self.clone)
         for name in before | self._buffers:
             if before.get(name) is not self._buffers.get(name):
-                self.users[name].add(self.stage)
+                self._note(name)
+
+    def _note(self, what: str | TensorKey) -> None:
+        self._usage.reads.setdefault(what, set()).add(self._step)
+
+    def _note_cut(self, number: int) -> None:
+        if self._checkpoint is not None and self._checkpoint is open_checkpoint():
+            path = self.split.paths[number]
+            raise ValueError(f"{path!r} lies inside a checkpoint, which is recomputed whole: cut outside it")
+        self._usage.variables[number].update((where, self.keys[slot]) for where, slot in self.variables())
