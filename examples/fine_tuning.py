@@ -62,8 +62,11 @@ def tokens_of(tokenizer, value, *, is_prompt=False):
     if isinstance(value, str):
         end = "" if is_prompt else tokenizer.eos_token or ""
         return tokenizer(value.removesuffix(end) + end).input_ids
-    if not value or not isinstance(value, list) or not all(map(is_message, value)):
-        raise ValueError(f'{value!r:.60} is neither a text nor a list of {{"role": ..., "content": ...}}')
+    if not value or not isinstance(value, list):
+        raise ValueError(f"{value!r:.60} is neither a text nor a list of messages")
+    for message in value:
+        if not is_message(message):
+            raise ValueError(f'the message {message!r:.60} needs a "role" and a "content"')
     if not tokenizer.chat_template:
         raise ValueError(
             f"it holds messages, but {tokenizer.name_or_path} has no chat template. "

@@ -49,13 +49,6 @@ def test_summarise_names_a_bad_line(run, tmp_path):
         run("summarise.py", "--data", data)
 
 
-def test_lora(run):
-    download("distilbert/distilgpt2")
-    first, last, weights, moments = figures(run("lora.py", "--steps", 2))
-    assert last < first - 0.01
-    assert moments < weights / 100
-
-
 def test_per_example_clipping(run):
     clipped, unclipped = figures(run("per_example_clipping.py"))
     assert clipped < 0.2 and unclipped > 1

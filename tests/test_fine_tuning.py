@@ -147,8 +147,8 @@ def test_a_run_resumes_on_other_ranks(script, kind, tune, tmp_path):
     [
         ("sft.py", [{"body": "a"}], r'row 1: it has no field "text" or "messages", only \[.body'),
         ("sft.py", [{"text": "a "}, {"other": 1}], 'row 2: it has no field "text"'),
-        ("sft.py", [{"messages": [{"from": "human", "value": "a"}]}], "row 1: .* nor a list of"),
-        ("sft.py", [{"text": ""}], "row 1: |no row has anything to learn"),
+        ("sft.py", [{"messages": [{"from": "human", "value": "a"}]}], 'row 1: the message .* needs a "role"'),
+        ("sft.py", [{"text": ""}], "no row has anything to learn"),
         ("sft.py", [], "it is empty"),
         ("dpo.py", [{"prompt": "a", "chosen": "b"}], 'row 1: it has no field "rejected"'),
         ("dpo.py", [ROWS["chat pairs"][0] | {"chosen": "a"}], "must be all texts, or all lists"),

@@ -74,7 +74,8 @@ class EditedModel:
         old = self._init(first, meta.new_empty(self._shapes[first]), generator)
         added = old.new_zeros(max(len(meta) - len(old), 0), *old.shape[1:])
         if any(_FROM_MEAN in vars(module) for module in self._model.modules()):
-            added += old.mean(0, dtype=torch.promote_types(old.dtype, torch.float32))
+            # In float64, so that a resumed run has the same base with any number of threads.
+            added += sum(rows.double().sum(0) for rows in old.split(1024)) / len(old)
         elif added.dim() == 2:
             with seeded(key, "cpu"):
                 initialise(self._model, nn.Embedding.from_pretrained(added))

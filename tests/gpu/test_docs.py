@@ -32,7 +32,6 @@ def test_the_docs_examples(page, launches_on_gpus, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("lora", marks=pytest.mark.exhaustive),
         "per_example_clipping",
         "meta_learning",
         "ema_on_real_processes",

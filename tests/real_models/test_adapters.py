@@ -10,6 +10,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 import purescale as ps
+from tests.real_models.families import FAMILIES
 from tests.real_models.training import simulate
 
 WORDS = 32
@@ -178,3 +179,47 @@ def test_what_cannot_start_on_meta_or_be_turned_off_is_named(base):
     for model in (load(base), edit(load(base))):
         with pytest.raises(ValueError, match="no adapter layers"):
             ps.functional(model)[0].without_adapters()
+
+
+@slow
+def test_a_new_head_and_its_copy_start_alike(base, tmp_path):
+    model, init = ps.meta_pretrained(base, hf.AutoModelForSequenceClassification, pad_token_id=0)
+    apply, params = ps.functional(peft.get_peft_model(model, lora(task_type="SEQ_CLS")).eval())
+    whole = ps.unshard(ps.shard(params, None, init=init), None)
+    assert_close(apply(whole, IDS).logits, apply.without_adapters()(whole, IDS).logits)
+    ps.save_pretrained(tmp_path, apply, whole, None)
+    again = peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path, pad_token_id=0)
+    assert_close(again(IDS).logits, apply(whole, IDS).logits)
+
+
+@slow
+def test_adapters_on_stacked_experts(tmp_path):
+    FAMILIES["mixtral"].build().save_pretrained(tmp_path)
+    edit = adapt(lambda: lora(target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"]))
+    apply, params = start(tmp_path, edit)
+    whole = ps.unshard(params, None)
+    assert all(whole[path].any() == ("lora_B" not in path) for path in whole if "lora_" in path)
+    assert_close(apply(whole, IDS).logits, load(tmp_path)(IDS).logits)
+
+
+@slow
+def test_an_adapter_trains_in_a_pipeline_and_resumes_outside_it(base, tmp_path):
+    def run(backend):
+        model, init = ps.meta_pretrained(base, use_cache=False)
+        apply, params = ps.functional(adapt(lora)(model))
+        stages = ps.split(apply, stages=2, example={"input_ids": IDS[:2], "labels": IDS[:2]})
+        schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=2)
+        pipe = ps.pipeline(stages, lambda output, _: output.loss, schedule, backend)
+        params, opt = ps.shard(params, backend, init=init, placement=pipe.param_placement), ps.optim.sgd(0.5)
+        state = opt.init(params)
+        for _ in range(2):
+            grads = pipe.value_and_grad(params, {"input_ids": IDS, "labels": IDS})[1]
+            params, state = ps.step(opt, params, state, grads, backend)
+        ps.save(tmp_path, params, backend, step=2, frozen=False)
+        ps.restore(tmp_path, params, backend, missing="keep")
+
+    simulate(run)
+    params = start(base, adapt(lora))[1]
+    (plain := adapt(lora)(load(base))).load_state_dict(dict(ps.unshard(params, None)), strict=False)
+    whole = ps.unshard(ps.restore(tmp_path, params, missing="keep")[0], None)
+    assert_close(dict(whole), dict(train_plainly(plain).named_parameters()))
