@@ -34,7 +34,9 @@ TORCH_CLASSES = {
     "looped_bfs": "ScheduleLoopedBFS",
     "zb_h1": "ScheduleInterleavedZeroBubble",
     "zb_v": "ScheduleZBVZeroBubble",
+    "dualpipe_v": "ScheduleDualPipeV",
 }
+_IN_V = ("zb_v", "dualpipe_v")
 _PROFILES = ("even", "heavy head", "one slow device", "ramp", "mixed")
 _SIZES = ((4, 8), (4, 16), (8, 24), (16, 48))
 _SIZE_KEYS = ("devices", "microbatches", "stages_per_device", "max_activations")
@@ -59,11 +61,12 @@ def torch_schedule(kind: str, devices: int, microbatches: int, stages_per_device
     placement, rows = {}, []
     for device in range(devices):
         rows.append([])
-        for action in order[device]:
-            if action is not None and action.is_compute_op:
-                lane = action.computation_type.value, action.stage_index
-                rows[-1].append(Action(*lane, seen[lane]))
-                seen[lane] += 1
+        for action in (part for x in order[device] if x is not None for part in x.sub_actions or [x]):
+            if action.is_compute_op:
+                letter, number = action.computation_type.value, action.stage_index
+                lanes = [(half, number) for half in letter.replace("B", "IW")]
+                rows[-1].append(Action(letter, number, seen[lanes[0]]))
+                seen.update(lanes)
                 placement[action.stage_index] = device
     return Schedule(tuple(placement[s] for s in sorted(placement)), tuple(map(tuple, rows)))
 
@@ -135,7 +138,7 @@ def _solve(case: dict[str, Any]) -> dict[str, float | None]:
 def _best_of_torch(like: Schedule, costs: Costs, limit: int) -> float | None:
     parts = like.stages // like.devices
     makespans = []
-    for kind in ["zb_v"] if parts == 2 else [kind for kind in TORCH_CLASSES if kind != "zb_v"]:
+    for kind in [kind for kind in TORCH_CLASSES if (kind in _IN_V) == (parts == 2)]:
         try:
             timeline = simulate(torch_schedule(kind, like.devices, like.microbatches, parts), costs)
         except ValueError:

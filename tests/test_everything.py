@@ -24,7 +24,7 @@ NARROW = [torch.float32, torch.bfloat16, torch.float16]
 # The stages that each kind can put on a device.
 KINDS = {
     **dict.fromkeys(["gpipe", "1f1b", "zb_h2"], (1,)),
-    **dict.fromkeys(["zb_v", "v_half"], (2,)),
+    **dict.fromkeys(["zb_v", "v_half", "dualpipe_v"], (2,)),
     **dict.fromkeys(["interleaved_1f1b", "looped_bfs", "zb_h1"], (1, 2, 3)),
     "auto": (1, 2),
 }

@@ -4,10 +4,10 @@ A pattern gives one device's actions in order, whatever the costs. A new kind is
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from purescale.collector import collector_paused
 from purescale.schedules.clock import lane_of
@@ -68,24 +68,56 @@ def _ampnet(shape: Shape, device: int) -> list[Action]:
 
 def _zb_v(shape: Shape, device: int) -> list[Action]:
     """No bubble between a device's first and last action at equal costs, in 1F1B's memory."""
-    devices, microbatches = shape.devices, shape.microbatches
-    below = devices - device
-    # Lower case is the device's stage on the way down the V, upper case that on the way back up.
+    devices, below = shape.devices, shape.devices - device
     phases = [
         ("f", 2 * below - 1),
         ("Ff", device),
         ("FIW", below),
-        ("fiwFIW", max(microbatches - devices, devices - 1)),
+        ("fiwFIW", max(shape.microbatches - devices, devices - 1)),
         ("iI", device),
         ("iw", below),
         ("W", device),
         ("w", device),
     ]
-    everything = range(microbatches)
+    return _take(_lanes(shape, device), _letters(shape, phases))
+
+
+def _dualpipe_v(shape: Shape, device: int) -> list[Action]:
+    """DeepSeek's DualPipe, folded into a V. Its overlapped forward and backward run in turn."""
+    devices, below, (pairs, odd) = shape.devices, shape.devices - 1 - device, divmod(device + 1, 2)
+    phases = [
+        ("f", 2 * below),
+        ("fF", device + 1),
+        ("IWF", below),
+        ("fBFb", max(shape.microbatches - 2 * devices, 0) + device + 1),
+        ("BFb", below),
+        ("Bb", pairs),
+        ("Bi", odd),
+        ("Ii", pairs),
+        ("*i", below),
+        ("***", devices),
+    ]
+    lanes = _lanes(shape, device)
+    for whole, first, second in ("biw", "BIW"):
+        lanes[whole] = (x._replace(kind="B") for x, _ in zip(lanes[first], lanes[second], strict=False))
+    # The last Ws come in the order of their Is.
+    lanes["*"] = (next(lanes[x], None) for x in _letters(shape, [("w", odd), ("Ww", pairs), ("w", below)]))
+    return _take(lanes, _letters(shape, phases))
+
+
+def _lanes(shape: Shape, device: int) -> dict[str, Iterator[Any]]:
+    """Lower case is the device's stage on the way down the V, upper case that on the way back up."""
+    everything = range(shape.microbatches)
     lanes = {kind.lower(): actions_of(kind, device, everything) for kind in "FIW"}
-    lanes |= {kind: actions_of(kind, 2 * devices - 1 - device, everything) for kind in "FIW"}
-    letters = "".join(motif * min(times, microbatches) for motif, times in phases)
-    # Each letter gets its next microbatch, and those that come after the last one are dropped.
+    return lanes | {kind: actions_of(kind, 2 * shape.devices - 1 - device, everything) for kind in "FIW"}
+
+
+def _letters(shape: Shape, phases: Sequence[tuple[str, int]]) -> str:
+    return "".join(motif * min(times, shape.microbatches) for motif, times in phases)
+
+
+def _take(lanes: Mapping[str, Iterator[Any]], letters: str) -> list[Action]:
+    """Each letter gets its next microbatch, and those that come after the last one are dropped."""
     return [action for letter in letters if (action := next(lanes[letter], None))]
 
 
@@ -116,6 +148,7 @@ _KINDS = {
     "zb_h2": _ScheduleKind(partial(_zb_h1, warmup=2), "IW"),
     "zb_v": _ScheduleKind(_zb_v, "IW", 2, (2,), in_v=True),
     "v_half": _ScheduleKind(None, "IW", 2, (2,), in_v=True),
+    "dualpipe_v": _ScheduleKind(_dualpipe_v, "IW", 2, (2,), in_v=True),
     "auto": _ScheduleKind(None, "IW", 1, (1, 2), in_v=True),
     "ampnet": _ScheduleKind(_ampnet),
 }
@@ -136,11 +169,13 @@ def schedule_microbatches(
 
     Args:
         kind: `gpipe`, `1f1b`, `interleaved_1f1b`, `looped_bfs`, `zb_h1`, `zb_h2`, `zb_v`, `v_half`,
-            `auto` (a deterministic search for the shortest schedule) or `ampnet` (1F1B that never flushes).
+            `dualpipe_v`, `auto` (a deterministic search for the shortest schedule) or `ampnet` (1F1B that
+            never flushes).
         devices: The number of devices.
         microbatches: The number of microbatches, from 1. For `ampnet`, those of each update.
         stages_per_device: Any number for `interleaved_1f1b` and `looped_bfs` (default 2) and for `zb_h1`
-            (default 1); 2 for `zb_v` and `v_half`; 1 (default) or 2, in V placement, for `auto`; else 1.
+            (default 1); 2 for `zb_v`, `v_half` and `dualpipe_v`; 1 (default) or 2, in V placement, for
+            `auto`; else 1.
         updates: The number of updates. `ampnet` needs it, and no other kind takes it.
         costs: What `auto` searches under. No other kind reads it.
         max_activations: The most activations that a device may hold, where one stage's microbatch counts

@@ -62,7 +62,7 @@ def test_larger_sizes_are_valid(kind, devices, microbatches):
 def test_default_placements():
     placements = {k: schedule_microbatches(k, devices=2, microbatches=1).placement for k in KINDS[:-1]}
     assert placements.pop("interleaved_1f1b") == placements.pop("looped_bfs") == (0, 1, 0, 1)
-    assert placements.pop("zb_v") == placements.pop("v_half") == (0, 1, 1, 0)
+    assert placements.pop("zb_v") == placements.pop("v_half") == placements.pop("dualpipe_v") == (0, 1, 1, 0)
     assert set(placements.values()) == {(0, 1)}
 
 
@@ -91,7 +91,8 @@ def test_peaks_follow_theory(p, m):
 def test_idle_times_follow_theory(p):
     m = 4 * p
     assert timeline("interleaved_1f1b", p, m).makespan == 6 * m + 3 * (p - 1)
-    assert timeline("zb_v", p, m).makespan == 6 * m + p - 1
+    assert timeline("dualpipe_v", p, m).peak_activations == (2 * p + 1,) * p
+    assert timeline("zb_v", p, m).makespan == timeline("dualpipe_v", p, m).makespan == 6 * m + p - 1
     half = schedule_microbatches("v_half", devices=p, microbatches=m)
     peak = max(simulate(half).peak_activations)
     assert simulate(half).makespan == 6 * m + 6 * p - 3 * peak - 1 == lower_bound(half, max_activations=peak)

@@ -38,9 +38,14 @@ def test_auto_fits_and_lies_between_the_bound_and_the_named_kinds(small_budget, 
     assert schedule.microbatches == m
     assert max(timeline.peak_activations) <= limit
     assert lower_bound(schedule, costs, max_activations=limit) <= timeline.makespan
-    for kind in ["gpipe", "1f1b", "zb_h1", "zb_h2"] if stages == 1 else ["zb_v", "v_half"]:
+    for kind in ["gpipe", "1f1b", "zb_h1", "zb_h2"] if stages == 1 else ["zb_v", "v_half", "dualpipe_v"]:
         named = simulate(schedule_microbatches(kind, devices=p, microbatches=m), costs)
         assert timeline.makespan <= named.makespan or max(named.peak_activations) > limit
+
+
+def test_auto_picks_dualpipe_v_where_it_is_shortest(small_budget):
+    expected = schedule_microbatches("dualpipe_v", devices=2, microbatches=6)
+    assert auto(2, 6, 2, 5, Costs(6, 8, 9, 0)) == expected
 
 
 # Each optimum was proven with OR-Tools' CP-SAT. No named kind reaches any of them.

@@ -18,7 +18,7 @@ from tests.schedules.helpers import costs_for, written
 @pytest.mark.parametrize("kind", TORCH_CLASSES)
 @given(st.integers(1, 5), st.integers(1, 14), st.data())
 def test_ours_is_no_longer_and_no_larger(kind, devices, microbatches, data):
-    stages = {"gpipe": 1, "1f1b": 1, "zb_v": 2}.get(kind) or data.draw(st.integers(1, 3))
+    stages = {"gpipe": 1, "1f1b": 1, "zb_v": 2, "dualpipe_v": 2}.get(kind) or data.draw(st.integers(1, 3))
     try:
         theirs = torch_schedule(kind, devices, microbatches, stages)
     except ValueError:
@@ -36,7 +36,20 @@ def test_we_read_what_torch_writes(tmp_path, contents):
     pipelining.ScheduleZBVZeroBubble([stage, stage], 7)._dump_csv(tmp_path / "a.csv", contents)
     assert load(tmp_path / "a.csv") == schedule_microbatches("zb_v", devices=3, microbatches=7)
     pipelining.ScheduleDualPipeV([stage, stage], 7)._dump_csv(tmp_path / "a.csv", contents)
-    assert load(tmp_path / "a.csv").microbatches == 7
+    assert load(tmp_path / "a.csv") == schedule_microbatches("dualpipe_v", devices=3, microbatches=7)
+
+
+@pytest.mark.parametrize(
+    "devices", [*range(1, 7), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(7, 17))]
+)
+def test_dualpipe_v_has_torchs_order(devices):
+    for microbatches in (*range(2 * devices, 3 * devices + 2), 5 * devices + 3):
+        stage = SimpleNamespace(num_stages=2 * devices, group_size=devices, group_rank=0, submod=None)
+        order = pipelining.ScheduleDualPipeV([stage, stage], microbatches).pipeline_order
+        ours = schedule_microbatches("dualpipe_v", devices=devices, microbatches=microbatches)
+        for device, row in enumerate(ours.actions):
+            theirs = [str(part) for action in order[device] for part in action.sub_actions or [action]]
+            assert [f"{stage}{kind}{microbatch}" for kind, stage, microbatch in row] == theirs
 
 
 def train_in_torch(backend, paths):
