@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import purescale as ps
-from benchmarks import ours, peers, workloads
+from benchmarks import asynchronous, ours, peers, workloads
 from benchmarks.counts import count
 from benchmarks.harness import Options, take_turns
 from benchmarks.sharding import levels, race
@@ -45,6 +45,20 @@ def test_ranks_get_different_rows_of_a_files_bytes(tmp_path):
     first, second = (workload.rows_of(rank, 2, step=0)["input"] for rank in range(2))
     assert first.shape == second.shape == (8, 32) and not first.equal(second)
     assert bytes(first[0].tolist()) in (tmp_path / "data.txt").read_bytes()
+
+
+@pytest.mark.exhaustive
+def test_both_sizes_of_the_asynchronous_benchmark_train():
+    table = asynchronous.asynchronous(Options(full=True, width=32, only="xpipe"))
+    synchronous, xpipe = table.rows
+    assert xpipe["contender"] == "purescale xpipe, Adam"
+    assert xpipe["loss"] == pytest.approx(synchronous["loss"], rel=0.05) and xpipe["loss"] < 9.2
+
+    def small(backend):
+        asynchronous.setup(Options(width=32), "AdamW", "predict", 3, log := [], backend)(0)
+        return log
+
+    assert len(ps.launch(small, ranks=2, engine="simulated")[0]) == 3
 
 
 def test_counts_are_exact_and_leave_out_the_simulator():
