@@ -17,7 +17,7 @@ _NAMES = {
     "pipelining": "Stage pipeline split",
     "planning": "dry_run",
     "schedules": "Action Costs Schedule schedule_microbatches simulate validate",
-    "sharding": "global_norm shard unshard",
+    "sharding": "global_norm norms random_like shard unshard vdot",
     "trees": "Params",
 }
 _PACKAGES = ("checkpoint", "models", "moe", "optim", "pipelining", "planning", "schedules", "testing")

@@ -46,6 +46,9 @@ from purescale.schedules import schedule_microbatches as schedule_microbatches
 from purescale.schedules import simulate as simulate
 from purescale.schedules import validate as validate
 from purescale.sharding import global_norm as global_norm
+from purescale.sharding import norms as norms
+from purescale.sharding import random_like as random_like
 from purescale.sharding import shard as shard
 from purescale.sharding import unshard as unshard
+from purescale.sharding import vdot as vdot
 from purescale.trees import Params as Params

@@ -17,7 +17,7 @@ class Arguments:
     """They go on whole, on the device. The sharded `trees` among them become a session's weights."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        self._given = args, kwargs
+        self._given: PyTree = args, kwargs
         found = {id(x): x for x in _nodes(self._given) if isinstance(x, Sharded)}
         self.trees, self._numbers = list(found.values()), {key: n for n, key in enumerate(found, start=1)}
         self.layouts = tuple(tree.layout for tree in self.trees)

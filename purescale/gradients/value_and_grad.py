@@ -122,11 +122,11 @@ class _OverBatch(OfWeights):
         self._objective = objective
 
     @needs_peers
-    def _run(self, params: PyTree, batch: PyTree, arguments: Arguments, *options: Any) -> Any:
+    def _run(self, params: PyTree, batch: PyTree, arguments: Arguments, **options: Any) -> Any:
         trees, spaces = (params, arguments.trees), self._spaces.values()
         with calling(f"ps.{self._name}", trees, spaces, isinstance(self, GradFn)) as caller:
             sharded, space = self._prepare(params, arguments.layouts)
-            call = LossCall(self._objective, space, caller, *options, arguments=arguments)
+            call = LossCall(self._objective, space, caller, arguments=arguments, **options)
             result = call.run(sharded, batch, _in_turn)
             has_plain_grads = caller.differentiates and sharded is not params
             return (result[0], as_plain(result[1]), *result[2:]) if has_plain_grads else result
@@ -152,7 +152,7 @@ class GradFn(_OverBatch, Generic[L]):
         loss_scale: Any = None,
         buffers: Any = None,
     ) -> Any:
-        return self._run(params, batch, Arguments(*args), key, loss_scale, buffers)
+        return self._run(params, batch, Arguments(*args), key=key, loss_scale=loss_scale, buffers=buffers)
 
 
 class EvalFn(_OverBatch, Generic[L]):
@@ -175,7 +175,7 @@ class EvalFn(_OverBatch, Generic[L]):
         loss_scale: Any = None,
         buffers: Any = None,
     ) -> Any:
-        return self._run(params, batch, Arguments(*args), key, loss_scale, buffers)
+        return self._run(params, batch, Arguments(*args), key=key, loss_scale=loss_scale, buffers=buffers)
 
 
 def _in_turn(call: LossCall, session: Session, batch: CutBatch, backward: bool) -> tuple[Outcome, PyTree]:

@@ -1,7 +1,7 @@
 """A function of whole weights as one of sharded parameters. A plain tree counts as sharded at level 0."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import optree
 import torch
@@ -33,11 +33,12 @@ R = TypeVar("R")
 class OfWeights:
     """What the function called `name` makes of `fn`. It keeps the last few layouts' workspaces."""
 
-    def __init__(self, name: str, fn: Callable[..., Any], backend: Backend | None) -> None:
+    def __init__(self, name: str, fn: Callable[..., Any], backend: Backend | None, **options: bool) -> None:
+        """`options` are those of a `Workspace`."""
         if not callable(fn) or not isinstance(backend, Backend | None):
             found = f"{type(fn).__name__} and {type(backend).__name__}"
             raise TypeError(f"the arguments of {name} must be a function and a backend, not {found}")
-        self._name, self._fn, self._backend = name, fn, backend
+        self._name, self._fn, self._backend, self._options = name, fn, backend, options
         self._spaces: dict[object, Workspace] = {}
 
     def __repr__(self) -> str:
@@ -49,13 +50,13 @@ class OfWeights:
             del self._spaces[next(iter(self._spaces))]
         if isinstance(params, Sharded):
             if (key := (layout := params.layout, others)) not in self._spaces:
-                if layout.size("pipe") > 1:
+                if layout.size("pipe") > 1 and not self._options.get("all_stages"):
                     raise ValueError(
                         "these parameters are placed on a pipeline; use the pipeline's own methods"
                     )
                 require_fit(layout, self._backend)
                 backend = self._backend or lone_backend(params.leaves, offload=layout.offload)
-                self._spaces[key] = Workspace(layout, backend, others)
+                self._spaces[key] = Workspace(layout, backend, others, **self._options)
             return params, self._spaces[key]
         nodes = optree.tree_leaves(params, is_leaf=lambda node: isinstance(node, Sharded))
         if not nodes or any(isinstance(node, Sharded) for node in nodes):
@@ -64,7 +65,9 @@ class OfWeights:
             )
         (outline, tensors), backend = outline_of(params), self._backend or lone_backend(nodes)
         if (form := (outline, backend.device, others)) not in self._spaces:
-            self._spaces[form] = Workspace(_plain_layout(outline, tensors, backend), backend, others)
+            self._spaces[form] = Workspace(
+                _plain_layout(outline, tensors, backend), backend, others, **self._options
+            )
         return _as_sharded(self._spaces[form].layout, tensors), self._spaces[form]
 
 
@@ -120,12 +123,16 @@ def _sum_of_bytes(x: Tensor) -> int:
     return int(sum(part.sum() for part in parts))
 
 
-def with_weights(fn: Callable[..., R], backend: Backend | None = None) -> Callable[..., R]:
+def with_weights(
+    fn: Callable[..., R], backend: Backend | None = None, *, gather: Literal["once"] | None = None
+) -> Callable[..., R]:
     """Make `run(params, *args, **kwargs)`, which calls `fn` on whole weights, without gradients.
 
-    It is for generating and predicting. Weights are gathered as the ZeRO level says, and tensors among the
-    arguments are moved to the device. Every rank calls `run` and gets its own result; one that finishes early
-    serves the others until they have all finished.
+    It is for generating and predicting. Weights are gathered as the ZeRO level says, and a pipeline's unit by
+    unit. With `gather="once"` the whole model is gathered at the start, and freed at the end. Tensors among
+    the arguments are moved to the device, and sharded trees read like whole ones.
+
+    Every rank calls `run` and gets its own result; one that finishes early serves the others until they have.
     That covers weights only. If `fn` itself communicates, as a mixture of experts does, every rank must make
     the same calls, on no rows once it has finished; otherwise a `CollectiveError` is raised.
 
@@ -134,7 +141,9 @@ def with_weights(fn: Callable[..., R], backend: Backend | None = None) -> Callab
         >>> ps.with_weights(apply)(ps.shard(params, None), torch.ones(5, 3)).shape
         torch.Size([5, 2])
     """
-    return WithWeights("with_weights", fn, backend)
+    if gather not in (None, "once"):
+        raise ValueError(f'gather must be "once" or None, not {gather!r}')
+    return WithWeights("with_weights", fn, backend, all_stages=True, may_stream=gather is None)
 
 
 class WithWeights(OfWeights):
@@ -158,6 +167,8 @@ class WithWeights(OfWeights):
                 caller.refuse_lost_gradient(result)
                 result = optree.tree_map(materialise, result)
             session.close()
+            if not self._options["may_stream"]:
+                space.pool.clear()
         # An enclosing loss has a vote of its own, and may run on some ranks only.
         voters = backend if LOSS_SCOPE.get() is None else alone
         if problem := ClosingVote(problem=scope.problem).start(voters).wait().problem:

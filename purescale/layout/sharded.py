@@ -39,7 +39,10 @@ class Sharded:
         return self._leaves
 
     def __getitem__(self, name: object) -> NoReturn:
-        raise TypeError(f"a sharded tree holds only slices; to read {name!r}, call ps.unshard on it first")
+        raise TypeError(
+            f"a sharded tree holds only slices; to read {name!r}, call ps.unshard on it first. "
+            "To a loss, pass it as an argument: grad_fn(params, batch, tree)"
+        )
 
     def __repr__(self) -> str:
         return f"Sharded({self._layout!r})"

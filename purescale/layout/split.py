@@ -31,11 +31,24 @@ class Share(NamedTuple):
 
     def indices(self, device: torch.device, rows: slice = slice(None)) -> tuple[Tensor, ...]:
         """They pick these of its rows out of the whole."""
-        first, *others = (
-            torch.cat([torch.arange(part.start, part.stop, device=device) for part in parts])
-            for parts in self.ranges
-        )
+        first, *others = self._along_dims(device)
         return torch.meshgrid(first[rows], *others, indexing="ij")
+
+    def places(self, at: Tensor) -> Tensor:
+        """Where these elements of the flattened share lie in the flattened whole."""
+        if self.start is not None:
+            return at + self.start
+        places, stride = torch.zeros_like(at), 1
+        for indices, size in zip(self._along_dims(at.device)[::-1], self.whole[::-1], strict=True):
+            places, at, stride = (
+                places + stride * indices[at % len(indices)],
+                at // len(indices),
+                stride * size,
+            )
+        return places
+
+    def _along_dims(self, device: torch.device) -> list[Tensor]:
+        return [torch.cat([torch.arange(x.start, x.stop, device=device) for x in own]) for own in self.ranges]
 
 
 def shares_of(path: str, shape: Shape, splits: Mapping[str, Split], sizes: Mapping[str, int]) -> list[Share]:

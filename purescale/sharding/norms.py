@@ -1,8 +1,9 @@
-"""The norm of a tree, with each element counted once wherever it lies."""
+"""Norms and dot products of trees, with each element counted once wherever it lies."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from operator import itemgetter
 
 import optree
 import torch
@@ -11,13 +12,18 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.layout.axes import AXES
 from purescale.layout.sharded import Sharded, bucket_leaves
+from purescale.layout.unreached import unmarked
 from purescale.sharding.mesh import along, require_fit
-from purescale.trees.outline import PyTree
+from purescale.trees.outline import PyTree, walk
 from purescale.trees.private import break_graph, never_compile
 
 _ROW = 2**14
 _SMALL = 2**10
 """Copying so few elements together costs less than a norm of their own."""
+_UNLIKE = (
+    "vdot takes two trees with the same paths, laid out alike: shard both with the same zero, units, frozen "
+    "and types, or make one from the other with optree.tree_map or ps.random_like"
+)
 vector_norm: Callable[..., Tensor] = torch.linalg.vector_norm
 
 
@@ -30,50 +36,133 @@ def global_norm(grads: PyTree, backend: Backend | None = None) -> Tensor:
         >>> ps.global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0])})
         tensor(5.)
     """
-    norms, small = [], defaultdict(list)
-    for node in optree.tree_leaves(grads, is_leaf=lambda node: isinstance(node, Sharded)):
+    found, small = [], defaultdict(list)
+    for node in optree.tree_leaves(grads, is_leaf=_is_sharded):
         if isinstance(node, Tensor) and node.numel() <= _SMALL:
             small[node.device, node.dtype].append(node.flatten())
         else:
-            norms.append(_sharded_norm(node, backend) if isinstance(node, Sharded) else _norm(node))
-    norms += [_norm(torch.cat(alike)) for alike in small.values()]
-    return _combine(norms) if norms else torch.zeros(())
+            found.append(_sharded_norm(node, backend) if isinstance(node, Sharded) else _norm(node))
+    found += [_norm(torch.cat(alike)) for alike in small.values()]
+    return _combine(found) if found else torch.zeros(())
+
+
+def norms(tree: PyTree, backend: Backend | None = None) -> PyTree:
+    """The whole tree, with each parameter's 2-norm in its place. Ranks call it as they do `global_norm`.
+
+    Example:
+        >>> ps.norms(ps.shard({"a": torch.tensor([3.0, 4.0]), "b": torch.ones(1)}, None))
+        {'a': tensor(5.), 'b': tensor(1.)}
+    """
+    return optree.tree_map(
+        lambda x: _sharded_norms(x, backend) if isinstance(x, Sharded) else _norm(x),
+        tree,
+        is_leaf=_is_sharded,
+    )
+
+
+def vdot(a: PyTree, b: PyTree, backend: Backend | None = None) -> Tensor:
+    """The sum of `a.conj() * b` over two trees laid out alike. Ranks call it as they do `global_norm`.
+
+    Example:
+        >>> tree = ps.shard({"a": torch.tensor([3.0, 4.0]), "b": torch.ones(1)}, None)
+        >>> ps.vdot(tree, tree)
+        tensor(26.)
+    """
+    ours, theirs = (sorted(walk(tree, stop_at=Sharded), key=itemgetter(0)) for tree in (a, b))
+    if [path for path, _ in ours] != [path for path, _ in theirs]:
+        raise ValueError(_UNLIKE)
+    pairs = [(x, y) for (_, x), (_, y) in zip(ours, theirs, strict=True)]
+    terms = [
+        _sharded_dot(x, y, backend) if _is_sharded(x) or _is_sharded(y) else _dot(x, y) for x, y in pairs
+    ]
+    return torch.stack(terms).sum() if terms else torch.zeros(())
+
+
+class _CountedOnce:
+    """The `leaves` that this rank counts of a tree, by number, and the `peers` that count the rest."""
+
+    def __init__(self, tree: Sharded, backend: Backend | None) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            break_graph("a sum over a sharded tree is a collective")
+        layout = tree.layout
+        backend = require_fit(layout, backend)
+        # Ranks that hold the very same slices each find the sum for themselves.
+        axes = [axis for axis in AXES if not all(axis in layout.copy_axes(x) for x in layout.buckets)]
+        self.leaves = {
+            number: leaf
+            for number, (bucket, leaf) in enumerate(bucket_leaves(tree))
+            if layout.position(*(axis for axis in layout.copy_axes(bucket) if axis in axes)) == 0
+            and layout.position("pipe") == layout.devices(bucket)[0]
+        }
+        device = tree.leaves[0].device if tree.leaves else "cpu" if layout.offload else backend.device
+        self.zero = torch.zeros((), dtype=layout.scalar_dtype, device=device)
+        self.peers = along(backend, layout, axes)
+
+    def joined(self, own: Tensor) -> Tensor:
+        """Norms of all peers' parts, from those of this rank's."""
+        if self.peers.size == 1:
+            return own.to(self.zero.dtype)
+        squares = self.peers.all_reduce(own.double().square())
+        # At zero a norm's derivative is zero, and a root's is not finite.
+        return squares.where(squares != 0, 1).sqrt().where(squares != 0, 0).to(self.zero.dtype)
 
 
 def _sharded_norm(tree: Sharded, backend: Backend | None) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        break_graph("the norm of a sharded tree is a collective")
+    own = _CountedOnce(tree, backend)
+    return own.joined(_combine(list(map(_norm, own.leaves.values())) or [own.zero]))
+
+
+def _sharded_norms(tree: Sharded, backend: Backend | None) -> PyTree:
+    own, layout = _CountedOnce(tree, backend), tree.layout
+    found = {entry.path: own.zero for bucket in layout.buckets for entry in bucket.entries}
+    for number, leaf in own.leaves.items():
+        found |= {piece.path: _norm(unmarked(leaf)[piece.in_leaf]) for piece in layout.held_pieces[number]}
+    return layout.outline.build(dict(zip(found, own.joined(torch.stack([*found.values()])), strict=True)))
+
+
+def _sharded_dot(a: PyTree, b: PyTree, backend: Backend | None) -> Tensor:
+    if not (_is_sharded(a) and _is_sharded(b)) or (a.layout is not b.layout and _cut(a) != _cut(b)):
+        raise ValueError(_UNLIKE)
+    own, others = _CountedOnce(a, backend), bucket_leaves(b)
+    total = sum((_dot(leaf, others[number][1]) for number, leaf in own.leaves.items()), own.zero)
+    is_complex = any(bucket.dtype.is_complex for x in (a, b) for bucket in x.layout.buckets)
+    return own.peers.all_reduce(total.to(own.zero.dtype.to_complex() if is_complex else own.zero.dtype))
+
+
+def _cut(tree: Sharded) -> object:
+    """All that decides which elements a leaf holds."""
     layout = tree.layout
-    backend = require_fit(layout, backend)
-    # Ranks that hold the very same slices each find the norm for themselves.
-    axes = [axis for axis in AXES if not all(axis in layout.copy_axes(bucket) for bucket in layout.buckets)]
-    norms = [
-        _norm(leaf)
-        for bucket, leaf in bucket_leaves(tree)
-        if layout.position(*(axis for axis in layout.copy_axes(bucket) if axis in axes)) == 0
-        and layout.position("pipe") == layout.devices(bucket)[0]
-    ]
-    device = tree.leaves[0].device if tree.leaves else "cpu" if layout.offload else backend.device
-    dtype = layout.scalar_dtype
-    local = _combine(norms).to(dtype) if norms else torch.zeros((), dtype=dtype, device=device)
-    peers = along(backend, layout, axes)
-    if peers.size == 1:
-        return local
-    squares = peers.all_reduce(local.double().square())
-    # At zero a norm's derivative is zero, and a root's is not finite.
-    return squares.where(squares != 0, 1).sqrt().where(squares != 0, 0).to(dtype)
+    buckets = [(bucket.buffers, layout.cut_axes(bucket), layout.devices(bucket)) for bucket in layout.buckets]
+    return layout.axes, layout.rank, buckets
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
+        found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in (a, b)]
+        raise ValueError(
+            f"vdot takes trees of tensors with the same shapes, but found {found[0]} and {found[1]}"
+        )
+    # Unlike torch.vdot, `sum` adds pairwise, which keeps the digits of a large buffer.
+    terms: Tensor = unmarked(a).to(torch.promote_types(a.dtype, torch.float32)).conj() * unmarked(b)
+    return terms.sum()
+
+
+def _is_sharded(node: object) -> bool:
+    return isinstance(node, Sharded)
 
 
 never_compile(global_norm)
+never_compile(norms)
+never_compile(vdot)
 
 
-def _combine(norms: list[Tensor]) -> Tensor:
-    return norms[0] if len(norms) == 1 else vector_norm(torch.stack(norms))
+def _combine(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else vector_norm(torch.stack(parts))
 
 
 def _norm(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
-        raise TypeError(f"global_norm takes a tree of tensors, but found {type(x).__name__}")
+        raise TypeError(f"a norm takes a tree of tensors, but found {type(x).__name__}")
     if not (x.is_floating_point() or x.is_complex()):
         x = x.float()
     dtype = torch.promote_types(x.dtype, torch.float32)

@@ -32,7 +32,8 @@ def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
     dtype, group, span = space.buckets[index].compute_dtype, space.shard_groups[index], space.spans[index]
     size, label, pool = space.padded_sizes[index], f"gather {space.paths[index][0]}", space.pool
     offload = space.offload if space.layouts[tree := space.tree_of[index]].offload else None
-    if leaf.dtype == dtype and offload is None:
+    source = space.sources.get(index)
+    if leaf.dtype == dtype and offload is None and source is None:
         if group.size == 1:
             return Gathered(leaf.data.contiguous(), DONE)
         if (room := room_around(leaf, span, size)) is not None:
@@ -41,9 +42,17 @@ def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
         pool.scratch(size, dtype) if space.is_streamed[tree] else pool.lasting((tree, label), size, dtype)
     )
     own, start = buffer[span.start : span.stop], partial(group.all_gather, buffer, label=label)
-    if offload is not None:
+    if source is not None:
+        if source == space.pipe.rank:
+            own.copy_(leaf.detach(), non_blocking=True)
+        sent = space.pipe.group.broadcast(own, source, label=label)
+        if group.size == 1:
+            return Gathered(buffer, sent)
+        sent.wait()
+    elif offload is not None:
         return Gathered(buffer, offload.upload(own, leaf, start))
-    own.copy_(leaf.detach())
+    else:
+        own.copy_(leaf.detach())
     # With no peer to wait for, other streams must still wait for the copy.
     return Gathered(buffer, Handle(start().wait, buffer.device))
 

@@ -44,6 +44,9 @@ class Pool:
         """Let go of scratch that is still in use, so that the pool never grows with what a caller keeps."""
         self._scratch = [storage for storage in self._scratch if not count_tensors_on(storage)]
 
+    def clear(self) -> None:
+        self._scratch, self._lasting = [], {}
+
     def _new(self, size: int, dtype: torch.dtype) -> Tensor:
         note_role("buffers", buffer := torch.empty(size, dtype=dtype, device=self.device))
         return buffer

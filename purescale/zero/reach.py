@@ -8,7 +8,6 @@ from torch import Tensor
 from purescale.comm import Backend
 from purescale.comm.agreement import on_any_rank
 from purescale.comm.scope import refuse
-from purescale.sharding.mesh import along
 from purescale.zero.graphs import leaves_behind
 from purescale.zero.workspace import Workspace
 
@@ -52,7 +51,7 @@ class Reach:
     def require_any(self) -> None:
         """Refuse a loss that reached no weight on any device. All call it, and so learn of tied weights."""
         space, paths = self._space, sorted(self._space.layout.outline.trainable)
-        has_any = self._share(along(space.backend, space.layout, ["pipe"]), paths)
+        has_any = self._share(space.pipe, paths)
         if paths and self.is_astray and not has_any:
             raise nothing_reached(paths[0])
         space.has_reached |= has_any

@@ -10,7 +10,6 @@ from torch import Tensor
 from purescale.comm.group import Handle
 from purescale.layout.ownership import is_exclusive
 from purescale.layout.sharded import Sharded
-from purescale.sharding.mesh import along
 from purescale.trees.dry import note_role
 from purescale.zero.ordering import Sequencer, Transfer
 from purescale.zero.workspace import Workspace
@@ -194,8 +193,7 @@ class Reducer:
                 terms[index] = {device: torch.empty_like(leaves[index]) for device in devices}
         sends = [(device, leaves[index]) for index in terms for device in terms[index]]
         recvs = [pair for by_device in terms.values() for pair in by_device.items()]
-        pipe = along(self._space.backend, layout, ["pipe"])
-        pipe.group.exchange(sends, recvs, label="tied gradients").wait()
+        self._space.pipe.group.exchange(sends, recvs, label="tied gradients").wait()
         for index, by_device in terms.items():
             leaves[index] = reduce(Tensor.add_, by_device.values())  # In one order, so the copies stay equal.
 

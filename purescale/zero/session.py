@@ -15,6 +15,7 @@ from torch import Tensor
 
 from purescale.comm.group import DONE
 from purescale.comm.scope import refuse
+from purescale.layout.layout import ShardLayout
 from purescale.layout.sharded import Sharded, bucket_leaves
 from purescale.layout.unreached import as_gradients
 from purescale.modules.writes import written_error
@@ -30,6 +31,8 @@ from purescale.zero.reach import Reach, refuse_stray_backward
 from purescale.zero.reduce_scatter import Reducer
 from purescale.zero.workspace import Workspace
 
+_ELSEWHERE = torch.empty(0, device="meta")
+"""For a leaf that another pipeline device holds."""
 SKIPPED_FUNCTION = (
     "autograd passed by a Function whose backward may reach weights, so the call must run again"
 )
@@ -57,7 +60,9 @@ class Session:
     ) -> None:
         """Without `gathers` it only sums gradients, for a caller that has weights of its own."""
         self._space, device = space, space.backend.device
-        leaves = [leaf for tree in (params, *others) for leaf in _leaves_at_home(tree, device)]
+        own = iter([leaf for tree in (params, *others) for leaf in _leaves_at_home(tree, device)])
+        holds = map(ShardLayout.holds, map(space.layouts.__getitem__, space.tree_of), space.buckets)
+        leaves = [next(own) if is_held else _ELSEWHERE for is_held in holds] if space.sources else list(own)
         space.pool.forget_busy()
         self.stream: Any = torch.accelerator.current_stream(device) if device.type == "cuda" else None
         self.anchor = torch.zeros(0, device=device, requires_grad=True)

@@ -30,13 +30,23 @@ class Unit(NamedTuple):
 class Workspace:
     """Buffers, streams, groups and learnt plans. All peers keep theirs in step.
 
-    Tree 0 is the parameters, and the `others` are only read. Lists are by held bucket, tree after tree.
+    Tree 0 is the parameters, and the `others` are only read. Lists are by bucket read, tree after tree.
     """
 
-    def __init__(self, layout: ShardLayout, backend: Backend, others: Sequence[ShardLayout] = ()) -> None:
+    def __init__(
+        self,
+        layout: ShardLayout,
+        backend: Backend,
+        others: Sequence[ShardLayout] = (),
+        *,
+        all_stages: bool = False,
+        may_stream: bool = True,
+    ) -> None:
+        """With `all_stages`, which takes no gradients, each rank reads all of a pipeline's weights."""
         self.layout, self.layouts, self.backend = layout, (layout, *others), require_fit(layout, backend)
         ranks, held = partial(along, backend, layout), layout.held
-        self.rows, self.peers = ranks(ROW_AXES), ranks(REDUCE_AXES)
+        self.rows, self.peers = ranks(ROW_AXES), ranks([*REDUCE_AXES, *["pipe"] * all_stages])
+        self.pipe = ranks(["pipe"])
         self.pool = Pool(backend.device)
         self.offload = OffloadStreams(backend.device) if any(x.offload for x in self.layouts) else None
         self.plans: dict[Hashable, list[Transfer]] = {}
@@ -50,15 +60,28 @@ class Workspace:
 
         # The ZeRO levels are two choices: whether weights are streamed, and whether each backward reduces.
         self.moves_gradients = layout.offload or self.peers.size > 1
-        self.is_streamed = [x.offload or (x.zero == 3 and self.peers.size > 1) for x in self.layouts]
+        is_spread = [all_stages and x.size("pipe") > 1 for x in self.layouts]
+        self.is_streamed = [
+            may_stream and (spread or x.offload or (x.zero == 3 and self.peers.size > 1))
+            for x, spread in zip(self.layouts, is_spread, strict=True)
+        ]
         self.streams_weights = any(self.is_streamed)
         self.prefetch = self.layouts[self.is_streamed.index(self.streams_weights)].prefetch
         self.reduces_each = self.moves_gradients and (layout.offload or layout.zero >= 2)
 
-        backends = [backend, *(require_fit(x, ranks(STAGE_AXES)) for x in others)]
-        self.tree_of = [tree for tree, x in enumerate(self.layouts) for _ in x.held]
-        self.indices = [range(*x) for x in pairwise(accumulate([0, *(len(x.held) for x in self.layouts)]))]
-        self.buckets = [bucket for x in self.layouts for bucket in x.held]
+        backends = [
+            require_fit(x, backend if x.size("pipe") > 1 else ranks(STAGE_AXES)) for x in self.layouts
+        ]
+        read = [x.buckets if all_stages else x.held for x in self.layouts]
+        self.tree_of = [tree for tree, buckets in enumerate(read) for _ in buckets]
+        self.indices = [range(*ends) for ends in pairwise(accumulate(map(len, read), initial=0))]
+        self.buckets = [bucket for buckets in read for bucket in buckets]
+        self.sources = {
+            index: self.layouts[tree].devices(self.buckets[index])[0]
+            for index, tree in enumerate(self.tree_of)
+            if is_spread[tree]
+        }
+        """The pipeline device that sends each bucket to the others."""
         places = [(self.layouts[n], backends[n], b) for n, b in zip(self.tree_of, self.buckets, strict=True)]
         self.shard_groups = [along(among, x, x.shard_axes(bucket)).group for x, among, bucket in places]
         self.spans = [x.span(bucket) for x, _, bucket in places]
@@ -82,7 +105,7 @@ class Workspace:
         indices = [index for index, tree in enumerate(self.tree_of) if not self.is_streamed[tree]]
         if indices and not self._gather_order:
             firsts = torch.tensor(list(map(self.first_position, indices)), device="cpu")
-            if len(firsts) > 1 and any(self.shard_groups[index].size > 1 for index in indices):
+            if len(firsts) > 1 and (self.sources or any(self.shard_groups[i].size > 1 for i in indices)):
                 self.peers.group.all_reduce(firsts, "max", label="order of all-gathers").wait()
             self._gather_order = [indices[at] for at in firsts.argsort(stable=True).tolist()]
         return self._gather_order
