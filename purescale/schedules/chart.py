@@ -30,22 +30,24 @@ class Bar(NamedTuple):
     start: float  # since the start of its timeline
     end: float
     is_dark: bool  # on its device's second, fourth, ... stage
-    held: int  # the activations on its device after it
+    held: float  # the activations on its device after it
 
 
 class Chart:
-    def __init__(self, name: str, timeline: Timeline) -> None:
+    def __init__(self, name: str, timeline: Timeline, unit: float = 1) -> None:
+        """One stage's microbatch counts as `unit` activations."""
         self.name, self.timeline, zero = name, timeline, timeline.start
         self.rows: dict[int, list[Bar]] = {}  # of each device that has any
         for device, events in groupby(timeline.events, lambda event: event.device):
             actions, _, starts, ends = zip(*events, strict=True)
             dark = set(sorted({action.stage for action in actions})[1::2])
-            row = zip(actions, starts, ends, held_activations(actions), strict=True)
+            row = zip(actions, starts, ends, (n * unit for n in held_activations(actions)), strict=True)
             self.rows[device] = [Bar(a, s - zero, e - zero, a.stage in dark, held) for a, s, e, held in row]
         self.bars = [bar for bars in self.rows.values() for bar in bars]
+        self.peak = max(timeline.peak_activations) * unit
         self.caption = (
             f"{timeline.stages} stage{'s' * (timeline.stages > 1)}, makespan {number(timeline.makespan)}, "
-            f"bubble {timeline.bubble:.1%}, peak activations {max(timeline.peak_activations)}"
+            f"bubble {timeline.bubble:.1%}, peak activations {self.peak:g}"
         )
 
 

@@ -14,7 +14,7 @@ from purescale.schedules.simulation import Timeline, simulate
 
 
 def draw(timelines: Timeline | Mapping[str, Timeline], path: str | os.PathLike[str] | None = None) -> None:
-    """Draw a Gantt chart of a timeline, or of several to one scale.
+    """Draw a Gantt chart of a timeline, or of several to one scale of time and of memory.
 
     In a notebook, a `Timeline` or a `Schedule` also shows as a picture by itself.
 
@@ -37,7 +37,9 @@ def draw(timelines: Timeline | Mapping[str, Timeline], path: str | os.PathLike[s
     for timeline in named.values():
         if not isinstance(timeline, Timeline):
             raise TypeError(f"draw takes what simulate(schedule) returns, not a {type(timeline).__name__}")
-    charts = [Chart(name, timeline) for name, timeline in named.items()]
+    # An activation is smaller where a device's share of the model is cut into more stages.
+    coarsest = max(t.devices / t.stages for t in named.values())
+    charts = [Chart(name, t, t.devices / t.stages / coarsest) for name, t in named.items()]
     if path is None:
         from purescale.schedules.terminal import print_charts
 
