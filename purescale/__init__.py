@@ -15,7 +15,7 @@ _NAMES = {
     "modules": "Apply functional meta_parameters remat",
     "optim": "LossScale all_finite flatten_state predict_weights step unflatten_state",
     "pipelining": "Stage pipeline split",
-    "planning": "dry_run",
+    "planning": "Cluster Plan dry_run plan",
     "schedules": "Action Costs Schedule schedule_microbatches simulate validate",
     "sharding": "global_norm norms random_like shard unshard vdot",
     "trees": "Params",

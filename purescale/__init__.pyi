@@ -38,7 +38,10 @@ from purescale.optim import unflatten_state as unflatten_state
 from purescale.pipelining import Stage as Stage
 from purescale.pipelining import pipeline as pipeline
 from purescale.pipelining import split as split
+from purescale.planning import Cluster as Cluster
+from purescale.planning import Plan as Plan
 from purescale.planning import dry_run as dry_run
+from purescale.planning import plan as plan
 from purescale.schedules import Action as Action
 from purescale.schedules import Costs as Costs
 from purescale.schedules import Schedule as Schedule

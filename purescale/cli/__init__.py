@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
-from purescale.cli import export, job, schedule
+from purescale.cli import export, job, plan, schedule
 from purescale.cli.flags import print_in_any_encoding
 from purescale.files import without_secret
 
@@ -25,6 +25,7 @@ def _train(flags: Namespace) -> None:
 # For each command: what declares its flags, and what runs it.
 COMMANDS = {
     "train": (job.add_flags, _train),
+    "plan": (plan.add_flags, plan.plan),
     "schedule": (schedule.add_flags, schedule.schedule),
     "export": (export.add_export_flags, export.export),
     "list": (export.add_list_flags, export.list_contents),

@@ -15,7 +15,7 @@ from purescale.trees.dry import SMALL_BYTES, allocation_of, has_values, lose_val
 from purescale.trees.private import OperatorMode, as_plain_tensors, never_compile
 
 _aten = torch.ops.aten
-_KNOWN_BYTES = 1 << 22
+_KNOWN_ELEMENTS = 1 << 22
 """Positions and masks up to this size are computed, as models read them to choose their paths."""
 _BLANK = {_aten.empty, _aten.empty_strided, _aten.empty_like, _aten.new_empty, _aten.new_empty_strided}
 _BLANK |= {_aten.zeros, _aten.zeros_like, _aten.new_zeros}
@@ -32,7 +32,7 @@ class _Traits(NamedTuple):
 
 
 @cache
-def _traits_of(operator: Any) -> _Traits:
+def traits_of(operator: Any) -> _Traits:
     tags = set(operator.tags)
     is_view = operator.is_view or Tag.inplace_view in tags or operator is _aten._unsafe_view.default
     may_read = not tags.isdisjoint([Tag.data_dependent_output, Tag.dynamic_output_shape])
@@ -53,7 +53,7 @@ class DryOperators(OperatorMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented  # A lazy weight gathers its unit, and comes back as a plain tensor.
-        traits, kwargs = _traits_of(operator), kwargs or {}
+        traits, kwargs = traits_of(operator), kwargs or {}
         if traits.composite is not None:
             with self:
                 return traits.composite(*args, **kwargs)
@@ -80,6 +80,8 @@ class DryOperators(OperatorMode):
         except Exception as error:
             if traits.may_read and not is_known:
                 self._guard.refuse_users_read(operator)
+                if operator in (_aten.equal.default, _aten.allclose.default) and largest > SMALL_BYTES:
+                    return True  # As it would be of zeros, without touching all their pages.
             elif not traits.may_read and largest > SMALL_BYTES:
                 error.add_note(f"A dry run takes the shapes of {operator} from its kernel for meta tensors.")
                 raise
@@ -87,7 +89,8 @@ class DryOperators(OperatorMode):
             self.flops += inferred.flops
             # Random arrays are weights or data. Tokens, and the one number that may drop a layer, will do.
             is_known &= not (traits.is_random and inferred.is_floating and inferred.largest_result > 1)
-            limit = _KNOWN_BYTES if is_known and not inferred.is_floating else SMALL_BYTES
+            is_needed = is_known and not inferred.is_floating and inferred.largest_result <= _KNOWN_ELEMENTS
+            limit = 8 * _KNOWN_ELEMENTS if is_needed else SMALL_BYTES
             written = [tensors[place] for place in inferred.written]
             is_callers = any(x.numel() and allocation_of(x.untyped_storage()) is None for x in written)
             if traits.is_blank or is_callers or max(largest, inferred.largest) > limit:

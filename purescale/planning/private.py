@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 _KEYS = torch._C.DispatchKey
 
@@ -24,3 +25,8 @@ def touches_tensors(operator: Any) -> bool:
     """Whether an operator returns or writes any, which only its schema tells."""
     schema = operator._schema
     return schema.is_mutable or any("Tensor" in str(result.type) for result in schema.returns)
+
+
+def running_node() -> Node | None:
+    """The node whose backward is running, which tells the part of the model that an operation belongs to."""
+    return torch._C._current_autograd_node()

@@ -89,18 +89,22 @@ def infer(operator: Any, names: tuple[str, ...], arguments: Any, default_dtype: 
     template = mapped(placed, result, Tensor)
     targets: list[Tensor] = []
     mapped(targets.append, list(written_arguments(operator, args, kwargs)), Tensor)
-    packet, used = _COUNTED_AS.get(operator.overloadpacket, (operator.overloadpacket, None))
-    options = {} if used else {name: x for name, x in kwargs.items() if name != "out"}
     touched = tensors[count:] if operator.overloadpacket in FILLED else tensors
     return Inferred(
         template,
         [(_shape_of(x), span_of(x) * x.itemsize) for x in tensors[count:]],
         {_place_of(x, tensors): _shape_of(x) for x in targets},
-        flop_registry[packet](*args[:used], **options, out_val=result) if packet in flop_registry else 0,
+        flops_of(operator, args, kwargs, result),
         max((x.nbytes for x in touched), default=0),
         any(x.is_floating_point() or x.is_complex() for x in touched),
         max((x.numel() for x in [*tensors[count:], *targets]), default=0),
     )
+
+
+def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    packet, used = _COUNTED_AS.get(operator.overloadpacket, (operator.overloadpacket, None))
+    options = {} if used else {name: x for name, x in kwargs.items() if name != "out"}
+    return flop_registry[packet](*args[:used], **options, out_val=result) if packet in flop_registry else 0
 
 
 def mapped(fn: Callable[[Any], Any], value: Any, kind: type) -> Any:

@@ -1,0 +1,199 @@
+"""The time and memory of a step in one layout, from a trace, the links, and the schedule's simulation."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from purescale.layout.axes import ROW_AXES, Mesh
+from purescale.pipelining.splitting.balancing import even_starts
+from purescale.planning.cluster import Cluster
+from purescale.planning.recording import FORWARD, INPUTS, WEIGHTS
+from purescale.planning.tracing import Trace
+from purescale.schedules import Costs, Schedule, schedule_microbatches, simulate
+from purescale.schedules.passes import held_activations
+
+_AS_FLOPS = 1, 1, 12, 0
+_ADAM_MOMENTS = 2
+_STEP_PASSES = 8  # Over a slice: the norm reads the gradient, and AdamW reads four tensors and writes three.
+
+
+class Choice(NamedTuple):
+    """Without a pipeline, the schedule is 1F1B on one device."""
+
+    mesh: Mesh
+    zero: int
+    microbatches: int
+    schedule: str
+    stages_per_device: int
+    remat: str
+
+
+class Prediction(NamedTuple):
+    seconds: dict[str, float]
+    """Where the busiest device's time goes."""
+    peak_bytes: int
+    starts: tuple[int, ...]
+    """The piece at which each stage begins."""
+
+
+class _Weights(NamedTuple):
+    """What a piece's parameters take on one rank: seconds, and then bytes."""
+
+    gather: Any
+    reduce: Any
+    sum_copies: Any
+    stored: Any
+    trained: Any
+    """This rank's slice of the gradients."""
+    gathered: Any
+    gradients: Any
+
+
+def predict(
+    trace: Trace, plain: Trace, cluster: Cluster, choice: Choice, rows: int, *, exact: bool
+) -> Prediction:
+    """Unless `exact`, it simulates nothing, and the time is a lower bound."""
+    mesh, zero, count, kind, per_device, _ = choice
+    devices, memory_pace = dict(mesh).get("pipe", 1), 1 / cluster.memory_bandwidth
+    size = np.array([1, -(-rows // (count * math.prod(n for axis, n in mesh if axis in ROW_AXES)))])
+    schedule, held = _short_schedule(kind, devices, count, per_device)
+    starts, placement = _starts(plain, schedule.stages), np.array(schedule.placement)
+    order, own = np.array(trace.order), placement.argsort(kind="stable").reshape(devices, -1)
+
+    def by_stage(values: Any, how: np.ufunc = np.add) -> Any:
+        return how.reduceat(values[..., order], starts, axis=-1)
+
+    def overlapped(compute: Any, transfer: Any) -> Any:
+        return compute + transfer - cluster.overlap * np.minimum(compute, transfer)
+
+    work, waits, memory = _piece_costs(trace, cluster, mesh)
+    kept, working, given = memory @ size
+    each = _weight_costs(trace, cluster, mesh, zero)
+    weights = _Weights(*by_stage(np.array(each)))
+    compute, waits = by_stage(work @ size), by_stage(waits @ size)
+    last = WEIGHTS if any(action.kind == "W" for action in schedule.actions[0]) else INPUTS
+    compute[last] += memory_pace * (
+        weights.gradients + 2 * (weights.gradients if zero < 2 else weights.trained) * (1 - 1 / count)
+    )
+    if last == INPUTS:
+        compute[INPUTS], compute[WEIGHTS] = compute[INPUTS] + compute[WEIGHTS], 0
+    beside = np.zeros_like(compute)  # The transfers of each pass that run beside its kernels.
+    beside[:WEIGHTS] += weights.gather * (zero == 3)
+    beside[last] += weights.reduce * (zero >= 2)
+    passes = overlapped(compute + waits, beside)
+    sent = given[order[list(starts[1:])]].max(initial=0)
+    link = cluster.transfer_seconds(mesh, ["pipe"], "send", sent, 1)
+
+    # Once a step: the all-gather before the first forward, the reductions in the last backward, the update.
+    total = _Weights(*np.array(weights)[:, own].sum(-1))
+    forward, backward = passes[FORWARD, own].sum(1), passes[INPUTS:, own].sum((0, 2))
+    first = overlapped(forward * (devices == 1), total.gather * (zero < 3))
+    ends = overlapped(backward, total.reduce * (zero < 2) + total.sum_copies)
+    once = first - forward * (devices == 1) + ends - backward
+    update = _STEP_PASSES * total.trained * memory_pace
+    busy = forward + backward
+    if exact and devices > 1:
+        timeline = simulate(schedule, Costs._make([*passes, link]))
+        makespan = timeline.makespan + (count - schedule.microbatches) * busy.max()
+    else:
+        makespan = (count * busy + (passes[FORWARD].cumsum() - passes[FORWARD])[own[:, 0]]).max()
+    device = busy.argmax()
+    seconds = {
+        "compute": count * compute[:, own[device]].sum(),
+        "activation transfers": count * waits[:, own[device]].sum(),
+        "weight transfers": count * (passes - compute - waits)[:, own[device]].sum() + once.max(),
+        "bubble": max(makespan - count * busy[device], 0),
+        "optimizer": update.max(),
+    }
+
+    # Below level 2 whole gradients add up. Level 3 holds two units' weights, and the others hold all.
+    gradients = total.gradients if zero < 2 and count > 1 else total.trained
+    reducing = (each.gradients + np.median(each.gradients[order])) * (zero >= 2 or count == 1)
+    streaming = (each.gathered + np.median(each.gathered[order])) * (zero == 3)
+    activations = (held @ by_stage(kept)[own][..., None]).max((1, 2))
+    if cluster.device == "cpu":  # It keeps its buffers between uses.
+        passing, varying = working + reducing, activations + gradients
+    else:  # With one microbatch, gradients appear only as the activations go.
+        passing = np.maximum(working, memory[1, :, 0] + reducing)
+        varying = activations + gradients if count > 1 else np.maximum(activations, gradients)
+    lasting = total.stored + _ADAM_MOMENTS * total.trained + total.gathered * (zero < 3)
+    peak = (lasting + varying + by_stage(passing + streaming, np.maximum)[own].max(1)).max()
+    return Prediction({name: float(x) for name, x in seconds.items()}, int(peak), starts)
+
+
+@lru_cache(64)
+def _piece_costs(trace: Trace, cluster: Cluster, mesh: Mesh) -> tuple[Any, Any, Any]:
+    """For each pass, the seconds of kernels and of the model's own transfers. And `PieceCosts.memory`."""
+    rates = cluster.flops, cluster.attention_flops or cluster.flops, cluster.memory_bandwidth
+    paces = np.array([*(1 / rate for rate in rates), cluster.kernel_seconds])
+    work = np.stack([paces @ piece.work for piece in trace.pieces], axis=1)
+    waits = np.zeros_like(work)
+    for index, piece in enumerate(trace.pieces):
+        for (phase, kind, axes), (calls, sent) in piece.transfers.items():
+            waits[phase, index, 0] += cluster.transfer_seconds(mesh, axes, kind, 0, calls)
+            waits[phase, index, 1] += cluster.transfer_seconds(mesh, axes, kind, sent, 0)
+    return work, waits, np.stack([piece.memory for piece in trace.pieces], axis=1)
+
+
+@lru_cache(64)
+def _weight_costs(trace: Trace, cluster: Cluster, mesh: Mesh, zero: int) -> _Weights:
+    layout, costs = replace(trace.layout, axes=mesh, zero=zero), np.zeros((len(trace.pieces), 7))
+    for own, buckets in zip(costs, trace.weights, strict=True):
+        for bucket, (first, tied) in buckets.items():
+            elements, calls = first + tied * (layout.size("pipe") > 1)
+            over, copies = layout.shard_axes(bucket), layout.all_reduce_axes(bucket)
+            shards, is_cast = layout.size(*over), bucket.compute_dtype != bucket.dtype
+            stored, gathered = elements * bucket.dtype.itemsize, elements * bucket.compute_dtype.itemsize
+            gradients, back = (0, 0) if bucket.frozen else (stored, calls)
+            summed = 2 * gradients / shards * (1 - 1 / layout.size(*copies))
+            own += _Weights(
+                cluster.transfer_seconds(mesh, over, "all_gather", gathered * (1 - 1 / shards), calls)
+                + is_cast * (stored + gathered) / shards / cluster.memory_bandwidth,
+                cluster.transfer_seconds(mesh, over, "reduce_scatter", gradients * (1 - 1 / shards), back),
+                cluster.transfer_seconds(mesh, copies, "all_reduce", summed, back),
+                stored / shards,
+                gradients / shards,
+                gathered if is_cast else gathered * (1 - 1 / shards),
+                gradients,
+            )
+    return _Weights(*costs.T)
+
+
+def places_for_cuts(plain: Trace) -> list[int]:
+    """The pieces with weights of their own, at which a stage may begin."""
+    return [0, *[place for place, piece in enumerate(plain.order) if plain.weights[piece]][1:]]
+
+
+@lru_cache(256)
+def _starts(plain: Trace, stages: int) -> tuple[int, ...]:
+    """It balances the forward pass as `split` does, unless equal numbers of blocks are almost as good."""
+    places, blocks = places_for_cuts(plain), np.flatnonzero(np.take(plain.blocks, plain.order))
+    costs = np.array([piece.work[FORWARD, :, 1] @ _AS_FLOPS for piece in plain.pieces])[plain.order]
+    balanced = 0, *(places[n] for n in even_starts(np.add.reduceat(costs, places).tolist(), stages))
+    if not len(blocks) or len(blocks) % stages:
+        return balanced
+    equal = 0, *blocks[:: len(blocks) // stages][1:].tolist()
+    return (
+        equal
+        if np.add.reduceat(costs, equal).max() < 1.1 * np.add.reduceat(costs, balanced).max()
+        else balanced
+    )
+
+
+@lru_cache(256)
+def _short_schedule(kind: str, devices: int, microbatches: int, per_device: int) -> tuple[Schedule, Any]:
+    """Later microbatches only repeat the steady state, so they are left out.
+
+    It also gives, for each device and moment, how many microbatches each of its stages holds.
+    """
+    count = min(microbatches, 3 * devices + microbatches % devices)
+    schedule = schedule_microbatches(kind, devices=devices, microbatches=count, stages_per_device=per_device)
+    held = np.zeros((devices, len(schedule.actions[0]), per_device))
+    for device, actions in enumerate(schedule.actions):
+        stages = np.unique([action.stage for action in actions], return_inverse=True)[1]
+        held[device, range(len(actions)), stages] = np.diff([0, *held_activations(actions)])
+    held = held.cumsum(1)
+    return schedule, held * (microbatches / count if held.sum(2).max() == count * per_device else 1)
