@@ -53,7 +53,7 @@ def make_parser(description, out, lr):
     add("--bf16", action="store_true", help="compute in bfloat16")
     add("--remat", action="store_true", help="recompute each block in backward, to save memory")
     add("--seed", type=int, default=0)
-    parser.set_defaults(full_lr=lr)
+    parser.set_defaults(full_lr=lr, script=parser.prog)
     return parser
 
 
@@ -144,7 +144,7 @@ def train(mesh, options, data, apply, params, loss_fn, *args):
     lr = options.lr or options.full_lr * (10 if options.lora else 1)
     adamw = ps.optim.adamw(ps.optim.linear_decay(lr, options.steps), weight_decay=0.0)
     opt = ps.optim.chain(ps.optim.clip_by_global_norm(1.0), adamw)
-    job = f"{Path(sys.argv[0]).stem} of {options.model}"
+    job = f"{options.script} on {options.model}"
     tree, done = {"params": params, "state": opt.init(params), "job": job}, 0
 
     def say(text):
@@ -169,7 +169,7 @@ def train(mesh, options, data, apply, params, loss_fn, *args):
     if ps.latest_step(folder, mesh) is not None:
         tree, done = ps.restore(folder, tree, mesh, missing="keep", donate=True)
         if tree["job"] != job:
-            raise ValueError(f"{folder} is from the {tree['job']}: choose another --out")
+            raise ValueError(f"{folder} is from {tree['job']}: choose another --out")
         say(f"resumed from step {done}")
     params, state = tree["params"], tree["state"]
     grad_fn = ps.value_and_grad(loss_fn, mesh, microbatches=options.microbatches)

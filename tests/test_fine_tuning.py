@@ -215,3 +215,36 @@ def test_smollm2_learns_survives_a_kill_and_generates(tmp_path):
     print(f"{answer!r}; the checkpoint is {stored / (3 * adapter):.3f} x the adapter and its two moments")
     assert stored <= 1.1 * 3 * adapter
     assert "Berlin" in answer
+
+
+@slow
+def test_torchrun_resumes_a_run_that_was_asked_to_stop(base, tmp_path):
+    (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, ROWS["chat pairs"])))
+    command = [
+        EXAMPLES / "dpo.py",
+        base,
+        data,
+        "--out",
+        tmp_path,
+        "--mesh",
+        "data=2",
+        "--lora",
+        "2",
+        "--bf16",
+    ]
+    with subprocess.Popen([sys.executable, *command, "--steps", "9999"], stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.terminate()
+        step = int(re.search(rb"stopped at step (\d+)", job.stdout.read())[1])
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    output = subprocess.check_output(
+        [*torchrun, "--nproc-per-node=2", *command, f"--steps={step + 1}"], text=True
+    )
+    assert f"resumed from step {step}" in output and "the model is in" in output
+
+
+@slow
+def test_the_folder_of_another_job_is_not_resumed(tune):
+    tune("sft.py", ROWS["text"], "--steps", 1, "--mesh", "data=1")
+    with pytest.raises(ps.CollectiveError, match=r"is from sft\.py on .*: choose another --out"):
+        tune("dpo.py", ROWS["pairs"], "--mesh", "data=1")

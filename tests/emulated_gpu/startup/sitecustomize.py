@@ -22,6 +22,7 @@ class AroundTorch:
             import_module("tests.emulated_gpu.cuda").install(library)
             import_module("tests.emulated_gpu.nccl").install(library)
             sys.path.remove(root)
+            sys.modules["bitsandbytes"] = None  # peft imports it if it can, and it needs the real CUDA.
 
         spec.loader.exec_module = exec_module
         return spec
