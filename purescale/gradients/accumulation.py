@@ -1,10 +1,9 @@
 """Adding up losses and auxiliary results over microbatches and ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import proxy
 
 import torch
 from torch import Tensor
@@ -23,7 +22,6 @@ from purescale.gradients.steady import CallPath
 MOST_MEANS = 31
 WRONG_TYPE = "the loss function must return "
 """How a refusal begins that is raised as a TypeError."""
-_FLAGS = 9  # Those that `finish` puts to the vote.
 _UNPAIRED = (
     "the loss adds other Means and Sums in one rank or microbatch than in another, so they cannot be paired. "
     "Return the same terms everywhere, with ps.Mean(0 * total, 0) for one that is absent"
@@ -57,6 +55,8 @@ class LossAccumulator:
     loss_scale: Any
     true_counts: Tensor | None
     path: CallPath
+    closes_call: bool
+    """Whether its vote is the call's last. A pipeline's last stage has one that others do not take."""
 
     def __post_init__(self) -> None:
         self._wide, scale = partial(as_float64, device=self.rows.device), self.loss_scale
@@ -69,7 +69,6 @@ class LossAccumulator:
         self._has_many_counts = self._has_checks = False
         self._terms: list[Term] | None = None
         self._guesses: Tensor | None = None
-        self.path.accumulator = proxy(self)
 
     def add(self, output: Any, scope: MicrobatchPass, loss_fn: Callable[..., Any], *inputs: Any) -> Tensor:
         """Count a microbatch's `output = loss_fn(*inputs)`, and give the totals to differentiate."""
@@ -103,39 +102,23 @@ class LossAccumulator:
         """
         if self._guesses is None:
             if (counts := self.true_counts) is None:
-                counts = self._summed(self._sums[1:-4:2] * self.microbatches)
+                counts = self._sums[1:-4:2] * self.microbatches
+                self.rows.group.all_reduce(counts, "sum", label="loss").wait()
             self._guesses = divisor_of(counts)
         return (1 if self._scale is None else self._scale) / self._guesses[self._slots]
-
-    def guess_early(self, old_counts: Tensor) -> None:
-        """Take part in the guess before this rank has counted, with its counts of the last call."""
-        if self._guesses is None:
-            self._guesses, self.path.has_old_counts = divisor_of(self._summed(old_counts)), True
-
-    def vote_early(self, vote: ClosingVote) -> None:
-        """Send a message of the form that `finish` sends."""
-        vote.start(self.rows, [0] * _FLAGS, self._sums.clone()).wait()
 
     def finish(self, dtype: torch.dtype) -> Outcome:
         """Every rank calls it. The sums ride on the call's vote."""
         forms, aux_forms = self._forms, [self._aux.join()] if self._aux is not None else []
         own = [any(form % 2 for form in forms), self._has_many_counts, self._has_checks]
-        flags, own_sums = [*own, *_moments(forms), *_moments(aux_forms)], self._sums
-
-        def vote() -> Agreed:
-            self._sums = own_sums.clone()
-            return self.vote.start(self.rows, flags, self._sums).wait()
-
-        agreed = self.path.closing(vote)
+        agreed, fits = self._agree([*own, *_moments(forms), *_moments(aux_forms)])
         has_sum, has_many_counts, has_checks, *moments = agreed.flags
-        has_old_counts = bool(PathVote(*agreed.path).has_old_counts)
         totals, counts = self._sums[:-4].view(-1, 2).unbind(1)
         divisors, has_counted = divisor_of(counts), self.true_counts is not None
         loss, factor, faults = (totals / divisors).sum(), None, None
-        is_guessed = self._guesses is not None and (self.microbatches > 1 or has_old_counts)
+        is_guessed = self._guesses is not None and self.microbatches > 1
         if self._guesses is not None and (is_guessed or self._scale is not None):
             factor = self._guesses[1] / divisors[1]
-            factor = factor.where(counts[1] != 0, 1) if has_old_counts else factor  # It may now be a Sum.
         checks_guesses = is_guessed and (has_many_counts or has_counted)
         if has_checks or checks_guesses:
             is_misguessed = counts[0] != 0  # Never: a Sum has no count.
@@ -151,7 +134,7 @@ class LossAccumulator:
             factor = factor / self._scale
         result: Any = loss.to(dtype)
         problem = None if _are_equal(*moments[:3]) else _UNPAIRED
-        if self._aux is not None:
+        if self._aux is not None and fits:
             aux, mismatch = self._aux.finish(is_alike=_are_equal(*moments[3:]))
             result, problem = (result, aux), problem or mismatch
         if problem is not None and agreed.problem is None:
@@ -161,10 +144,20 @@ class LossAccumulator:
         needs_counts = is_guessed and bool(has_many_counts)
         return Outcome(result, factor, counts, needs_counts, faults, terms, agreed)
 
-    def _summed(self, counts: Tensor) -> Tensor:
-        self.path.counts = counts
-        self.rows.group.all_reduce(counts := counts.clone(), "sum", label="loss").wait()
-        return counts
+    def _agree(self, flags: list[int]) -> tuple[Agreed, bool]:
+        """Add up the sums and the flags. It also says whether this rank's fit what was assumed of them."""
+        if self.closes_call or self.rows.size == 1:
+            vote = self.vote if self.closes_call else replace(self.vote, path=PathVote)
+            return vote.start(self.rows, flags, self._sums).wait(), True
+        if (last := self.path.assumed()) is None:
+            agreed = replace(self.vote, path=PathVote).start(self.rows, flags, self._sums).wait()
+            heard = agreed, 0 if self._aux is None else self._aux.summed_size()
+            return agreed, not self.path.note(flags, heard if _are_equal(*agreed.flags[-3:]) else None)
+        agreed, aux_size = last.heard
+        self.rows.group.all_reduce(self._sums, "sum", label="loss").wait()
+        if (is_wrong := self.path.note(flags, last.heard)) and aux_size:
+            self.rows.group.all_reduce(self._sums.new_zeros(aux_size), "sum", label="aux").wait()
+        return agreed, not is_wrong
 
     def _weighted(self, loss: Tensor, scope: MicrobatchPass, fn: Any, inputs: Any) -> tuple[Tensor, Scalar]:
         weight, terms = find_count(scope, loss, fn, *inputs)

@@ -56,6 +56,10 @@ class Auxiliary:
             self._aux = optree.tree_map(self._join, *self._trees)
         return 1 + zlib.crc32(repr(_shapes(self._aux)).encode()) % 2**16
 
+    def summed_size(self) -> int:
+        """How many numbers `finish` adds up over the ranks."""
+        return sum(part.numel() for leaf in _pending(self._aux).values() for part in leaf.parts)
+
     def finish(self, *, is_alike: bool) -> tuple[PyTree, str | None]:
         """The joined aux, and how its Means differ between ranks. Unless `is_alike`, they compare them."""
         aux, pending = self._aux, list(_pending(self._aux).values())

@@ -46,7 +46,9 @@ class BufferUpdates:
         self._is_written = self._has_rows = False
         self.faults: list[Tensor] = []
         # As for the weights, the first rank's values win over those that the others were built with.
-        self.latest = self._start = own if "buffers" in self._cache.checked else self._from_first(own, True)
+        self.latest = self._start = (
+            own if "buffers" in self._cache.checked else self._from_first(own, True)[0]
+        )
 
     def run(self, run: Fn, scope: MicrobatchPass, fn: Fn, x: Any) -> tuple[Any, Fn]:
         if scope.has_local_statistics or scope.batch is not self._batch:
@@ -70,8 +72,20 @@ class BufferUpdates:
 
     def finish(self) -> PyTree:
         """Call it before the closing vote."""
-        shared = self._from_first(self.latest, self._has_rows)
-        if self._has_rows and shared is not self.latest and not self._cache.has_local_statistics:
+        rows, path = self._call.rows, self._call.path
+        if rows.size == 1:
+            return self.latest
+        said = self._has_rows, _form(self.latest)
+        if (last := path.assumed()) is None:
+            shared, heard = self._from_first(self.latest, self._has_rows)
+            path.note(said, heard)
+        elif path.note(said, last.heard):
+            source, size = last.heard
+            rows.group.broadcast(self._bytes({}).new_zeros(size), source, label="buffers").wait()
+            return self.latest
+        else:
+            shared = self._broadcast(self.latest, last.heard[0])
+        if self._has_rows and not self._cache.has_local_statistics:
             self._compare(self.latest, shared)
         return shared
 
@@ -110,22 +124,26 @@ class BufferUpdates:
                 numbers[torch.bucketize(first, sizes.cumsum(0), right=True)].where(has_any, -1)
             )
 
-    def _from_first(self, buffers: PyTree, has_rows: bool) -> PyTree:
-        """Those of the first rank that has rows, in one broadcast."""
+    def _from_first(self, buffers: PyTree, has_rows: bool) -> tuple[PyTree, tuple[int, int] | None]:
+        """Those of the first rank that has rows; and that rank and their size, if all have one form."""
         rows, form = self._call.rows, _form(buffers)
         if rows.size == 1:
-            return buffers
+            return buffers, None
         digest = zlib.crc32(json.dumps(form).encode())
         vote = torch.tensor([-(rows.rank + rows.size * (not has_rows)), digest, -digest], device="cpu")
-        rows.group.all_reduce(vote, "max", label="buffers").wait()
+        rows.group.all_reduce(vote, "max", label="first with buffers").wait()
         source = 0 if IS_DRY.get() else -int(vote[0]) % rows.size  # In a dry run, all ranks are alike.
         if vote[1] != -vote[2] and (theirs := all_gather_json(rows.group, form)[source]) != form:
             blanks = {name: _blank(*x) if isinstance(x, list) else x for name, x in theirs.items()}
             if theirs.keys() != form.keys() and not all(name in buffers for name in form):
                 self._call.vote.refuse("only some ranks add a buffer: give it a tensor from the start")
             buffers = _filled(buffers, blanks) if theirs.keys() == form.keys() else blanks
+        size = sum(x.nbytes for x in _tensors(buffers).values())
+        return self._broadcast(buffers, source), (source, size) if vote[1] == -vote[2] else None
+
+    def _broadcast(self, buffers: PyTree, source: int) -> PyTree:
         flat, tensors = self._bytes(buffers), _tensors(buffers)
-        rows.group.broadcast(flat, source, label="buffers").wait()
+        self._call.rows.group.broadcast(flat, source, label="buffers").wait()
         parts = zip(tensors.items(), flat.split([x.nbytes for x in tensors.values()]), strict=False)
         return _filled(buffers, {name: part.clone().view(x.dtype).view(x.shape) for (name, x), part in parts})
 
@@ -152,7 +170,8 @@ def share_faults(call: LossCall, updates: Iterable[BufferUpdates]) -> None:
     if call.backend.size > 1 or len(faults) > 1:
         fault = torch.stack(faults).amax(0)
         call.backend.group.all_reduce(fault, "max", label="buffers").wait()
-        call.buffer_check = fault, partial(_verdict, sorted(dict(walk(call.buffers))))
+        verdict = partial(_verdict, sorted(dict(walk(call.buffers))))
+        call.afterwards.append(lambda call: call.check("buffers", fault, verdict))
 
 
 def _verdict(names: list[str], faults: list[int]) -> str | None:

@@ -17,7 +17,7 @@ from purescale.comm.scope import LOSS_SCOPE, refuse, requiring_dispatch
 from purescale.gradients.accumulation import WRONG_TYPE, LossAccumulator, Outcome, verdict_on
 from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch
-from purescale.gradients.closing import ClosingVote
+from purescale.gradients.closing import ClosingVote, PathVote
 from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass, communicates
 from purescale.gradients.steady import CallPath
 from purescale.layout.sharded import Sharded
@@ -34,7 +34,7 @@ from purescale.zero.session import SKIPPED_FUNCTION, Session
 from purescale.zero.workspace import Workspace
 
 _BACKWARD = {"B": "backward", "I": "backward for inputs", "W": "backward for weights"}
-_OTHER_BATCH = "some rank's batch is cut otherwise than its last, so the call must run again"
+_VOID = "some rank did not take the path of its last call, so the call must run again"
 Passes = Callable[["LossCall", Session, CutBatch, bool], tuple[Outcome, PyTree]]
 """Runs all microbatches, backward too if the flag is set, and closes the vote. It gives the new buffers."""
 _fold_key = lru_cache(1024, typed=True)(fold_key)  # Without a key, each call asks for the same.
@@ -105,10 +105,11 @@ class LossCall:
     def __post_init__(self) -> None:
         self.backend, self.rows, self.cache = self.space.backend, self.space.rows, self.objective.cache
         self.draws = Draws(self.key, self.backend)
-        self.path = CallPath(self.space, ClosingVote([*self.draws.drawn()].copy, self.cache.compared_buffers))
+        self.path = CallPath(self.space)
         self.vote = ClosingVote(self.draws.drawn, self.cache.compared_buffers, self.path.vote)
         self.true_counts: Tensor | None = None
-        self.buffer_check: tuple[Tensor, Verdict] | None = None
+        self.afterwards: list[Callable[[LossCall], object]] = []
+        """What is done with the new buffers, once the ranks know that the call stands."""
         self._alternates = False  # Whether each forward pass is followed at once by its backward pass.
 
     def run(self, params: Sharded, batch: PyTree, passes: Passes) -> Any:
@@ -117,47 +118,52 @@ class LossCall:
         Backward passes start from a guess at the counts, and the gradients are corrected at the end. A loss
         for which that proves wrong is run again, and from then on has its counts found by forward passes
         first. So is one whose batch norm missed a rank with no rows, or in which autograd skipped a Function,
-        and a call that wrongly took its batch to be cut as the last one was.
+        and a call that was wrongly assumed to take the path of the last.
         """
         note_role("weights", (params, others := self.arguments.trees))
         path, kind = self.path, (self.caller.differentiates, self.buffers is None, self.cache.counts_first)
-        runs_empty = self.objective.is_scheduled or self.objective.run_empty or self._communicates()
-        path.recall(*kind, may_skip_rows=not runs_empty)
+        path.recall(*kind, communicates=self.objective.run_empty or self._communicates())
         with self.draws:
             parts = self.cut(batch)  # Its vote travels while the weights are gathered.
             session = Session(params, self.space, others, differentiate=self.caller.differentiates)
-            path.follow(session, parts, may_leave=self.buffers is None and not self.cache.counts_first)
+            path.follow(session)
             guesses = parts.agree().count > 1 and self.caller.differentiates
+            path.note(parts.vote, parts.most)
             try:
                 if guesses and self.cache.counts_first:
                     with forked(ambient_generators(self.backend.device)):  # The next passes repeat its draws.
                         self.true_counts, guesses = passes(self, session, parts, False)[0].counts, False
                 self._alternates = self.caller.differentiates and not self.objective.is_scheduled
                 outcome, buffers = passes(self, session, parts, self.caller.differentiates)
-            except RuntimeError:
+            except RuntimeError as error:
                 session.require_unwritten()  # Autograd trips over such a write, and names no weight.
+                if path.dropped_error is not None:
+                    error.add_note(f"This rank had left a pass early, after {path.dropped_error}")
                 raise
-        changes = path.settle(outcome.agreed)
-        self.draws.use_up(() if changes.has_other_batch else outcome.agreed.drawn)
+        path.settle(changes := PathVote(*outcome.agreed.path))
+        self.draws.use_up(() if changes.is_void else outcome.agreed.drawn)
         session.close()
-        problem = _OTHER_BATCH if changes.has_other_batch else outcome.agreed.problem or ""
+        problem = _VOID if changes.is_void else outcome.agreed.problem or ""
         session.reach.is_astray &= not problem  # A refused loss may have reached nothing for that reason.
         grads = session.finish(outcome.factor) if self.caller.differentiates else None
         needs_counts = not problem and (outcome.needs_counts or outcome.agreed.is_nonlinear)
-        if needs_counts and (guesses or changes.has_old_counts):
-            self.cache.counts_first |= guesses
+        if needs_counts and guesses:
+            self.cache.counts_first = True
         elif problem.startswith(IDLE_RANK):
             self.cache.runs_empty = True
-        elif problem not in (SKIPPED_FUNCTION, _OTHER_BATCH):
+        elif changes.is_void:
+            self.cache.answers.clear()  # They may have come from made-up values.
+        elif problem != SKIPPED_FUNCTION:
             self.require_right(outcome)
             path.remember()
             more = [x for x in (grads, buffers) if x is not None]
             return (outcome.loss, *more) if more else outcome.loss
         del session, grads, buffers
+        self.cache.buffer_paths.clear()  # What was found on them is dropped with this run.
         return replace(self).run(params, batch, passes)
 
     def cut(self, batch: PyTree, *, copies: bool = False) -> CutBatch:
-        objective, last = self.objective, self.path.batch_votes
+        objective, last = self.objective, self.path.assumed()
         options = {
             "is_scheduled": objective.is_scheduled,
             "runs_empty": objective.run_empty,
@@ -175,7 +181,11 @@ class LossCall:
 
     def accumulator(self, batch: CutBatch) -> LossAccumulator:
         options = self.objective.has_aux, self.loss_scale, self.true_counts, self.path
-        return LossAccumulator(self.rows, self.vote, batch.count, *options)
+        return LossAccumulator(self.rows, self.vote, batch.count, *options, not self.objective.is_scheduled)
+
+    def runs(self, batch: CutBatch, index: int) -> bool:
+        """Whether this rank is to call the loss on a microbatch."""
+        return (batch.runs_empty or not batch.is_empty(index)) and not self.path.skips
 
     @contextmanager
     def forward(
@@ -190,10 +200,11 @@ class LossCall:
         autocast = mixed_precision(self.space.layout.precision, self.backend.device)
         dispatch = requiring_dispatch(self.space.layout.size("expert") > 1)
         named = named_range("forward of stage", stage)
-        with named, autocast, phase, scope.forward(weights), allowing_no_rows(), dispatch:
+        dropping = self.path.dropping_void_errors()
+        with named, autocast, phase, dropping, scope.forward(weights), allowing_no_rows(), dispatch:
             yield scope
         self.vote.own_buffers |= scope.own_buffers
-        self.path.has_communicated |= scope.has_communicated
+        self.path.has_communicated |= scope.needs_peers
         self.vote.refuse(scope.problem)
 
     @contextmanager
@@ -204,7 +215,8 @@ class LossCall:
         with named, mixed_precision(self.space.layout.precision, device), outside_autocast(device), phase:
             token = LOSS_SCOPE.set(scope)
             try:
-                yield
+                with self.path.dropping_void_errors():
+                    yield
             except RuntimeError as error:
                 # A refused pass may have left its graph unfit. This rank must still get to the vote.
                 if not (scope.problem or self.vote.problem) or isinstance(error, CollectiveError):
@@ -213,7 +225,7 @@ class LossCall:
                 LOSS_SCOPE.reset(token)
         self.vote.refuse(scope.problem)
         self.vote.is_nonlinear |= scope.is_nonlinear
-        self.path.has_communicated |= scope.has_communicated
+        self.path.has_communicated |= scope.needs_peers
 
     def require_right(self, outcome: Outcome) -> None:
         """Raise what is wrong with an outcome that all ranks have."""
@@ -227,8 +239,8 @@ class LossCall:
         if outcome.faults is not None:
             has_counted = self.true_counts is not None
             self.check("counts", outcome.faults, partial(verdict_on, outcome.terms, has_counted))
-        if self.buffer_check is not None:
-            self.check("buffers", *self.buffer_check)
+        for finish in self.afterwards:
+            finish(self)
 
     def check(self, name: str, values: Tensor, verdict: Verdict) -> None:
         """Check values that all ranks have. On a GPU, only the first check of this name waits for them."""

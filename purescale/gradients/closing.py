@@ -13,19 +13,14 @@ from purescale.comm.group import Handle
 
 
 class PathVote(NamedTuple):
-    """What a rank says of its way through the call, beside the last call's. All learn the sums.
+    """What a rank says of its way through the call, beside the last call's. All learn the sums."""
 
-    Only `turns` is sent each time. The rest follows in a second message, if any rank has something to say.
-    """
-
-    is_computing: int = 0
-    """It has left the plan, and come to this vote early. There will be another."""
+    is_void: int = 0
+    has_changed: int = 0
     has_strayed: int = 0
     has_other_needless: int = 0
-    has_other_batch: int = 0
     has_other_missing: int = 0
     has_communicated: int = 0
-    has_old_counts: int = 0
     turns: int = 0
 
 
@@ -59,8 +54,8 @@ class ClosingVote:
     def start(self, voters: Backend, flags: Sequence[int] = (), sums: Tensor | None = None) -> Handle[Agreed]:
         """It also adds up `flags` and, in place, the float64 `sums`. On a CPU, one message carries all."""
         problem, drawn, has_new = self.problem, self.drawn(), not self.compared.issuperset(self.own_buffers)
-        news, (*changes, turns) = (voters.checks.has_failed(), voters.stop.has_signal), self.path()
-        own = [problem is not None, self.is_nonlinear, *news, has_new, *drawn, *flags, any(changes), turns]
+        news, path = (voters.checks.has_failed(), voters.stop.has_signal), self.path()
+        own = [problem is not None, self.is_nonlinear, *news, has_new, *drawn, *flags, *path]
         table = torch.tensor(own, dtype=torch.float64, device="cpu")
         if sums is not None and sums.is_cpu:
             table = torch.cat([table, sums])
@@ -77,8 +72,7 @@ class ClosingVote:
             first = next(filter(None, all_gather_json(voters.group, problem))) if has_problem else None
             if has_new and not has_problem and voters.size > 1:
                 first = self._compare_buffers(voters)
-            path = [*(_summed(voters, changes) if rest[-2] else changes), rest[-1]]
-            lists = rest[: len(drawn)], rest[len(drawn) : -2], path
+            lists = rest[: len(drawn)], rest[len(drawn) : -len(path)], rest[-len(path) :]
             return Agreed(first, bool(is_nonlinear), bool(has_failed), *lists)
 
         return voters.group.all_reduce(table, "sum", label="end of call").then(read)
@@ -99,10 +93,3 @@ class ClosingVote:
             first |= theirs
         self.compared.update(self.own_buffers)
         return None
-
-
-def _summed(voters: Backend, values: list[int]) -> list[int]:
-    voters.group.all_reduce(
-        table := torch.tensor(values, dtype=torch.int64, device="cpu"), "sum", label="paths"
-    ).wait()
-    return table.tolist()

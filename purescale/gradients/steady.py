@@ -1,19 +1,19 @@
 """Assuming that a call takes the last one's path, so that the hosts need to meet only at its closing vote.
 
-The ranks then cut their batches and order their transfers as they did, and ask nobody. That vote tells them
-whether any went another way. All that decides what they assume has come from it, so they assume alike.
+The ranks then take each other's answers to be the last call's, and ask nobody. A rank for which that is wrong
+still makes every transfer that the others expect, and calls the result *void* in that vote. All then run the
+call again, and assume nothing. What they assume is decided by that vote, so they assume alike.
 """
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import proxy
 
-from torch import Tensor
-
-from purescale.gradients.batches.cutting import CutBatch, Votes
-from purescale.gradients.closing import Agreed, ClosingVote, PathVote
+from purescale.comm.group import CollectiveError
+from purescale.gradients.closing import PathVote
 from purescale.zero.ordering import Phase, Transfer, out_of_step
 from purescale.zero.session import Session
 from purescale.zero.workspace import Workspace
@@ -21,50 +21,79 @@ from purescale.zero.workspace import Workspace
 _LONGEST_PAUSE = 64
 
 
+class Answer(NamedTuple):
+    """One question between the hosts: what this rank said, and what came of it, or None to ask each time."""
+
+    said: Any
+    heard: Any
+
+
 @dataclass
 class _LastCall:
     phases: list[tuple[Phase, list[Transfer]]] = field(default_factory=list)
     needless: list[set[int]] = field(default_factory=list)
-    batch_votes: Votes | None = None
-    counts: Tensor | None = None
+    answers: list[Answer] = field(default_factory=list)
     missing: tuple[frozenset[str], frozenset[str]] | None = None
     """The parameters that this rank did not reach, and those that none did."""
     has_communicated: bool = False
     """Whether the loss has ever called a collective, which a rank cannot do without running it."""
-    pause: int = 0
-    """The calls that must still end well before anything is assumed. A wrong assumption can cost a step."""
+    pause: int = 1
+    """The calls that must still end well before anything is assumed. A wrong assumption costs a call."""
     next_pause: int = 1
 
 
 class CallPath:
     """One call's path, beside the last one's. Until `recall`, it assumes nothing."""
 
-    accumulator: Any
-    """The call's `LossAccumulator`, whose collectives a rank must make when it leaves the plan."""
-
-    def __init__(self, space: Workspace, blank: ClosingVote) -> None:
-        """A rank that leaves the plan sends the `blank` vote, as it does not yet know what to say."""
-        self._space, self._blank = space, blank
+    def __init__(self, space: Workspace) -> None:
+        self._space, self._last, self._answers = space, _LastCall(), list[Answer]()
         self._session: Session | None = None
-        self.batch_votes: Votes | None = None
-        self.counts: Tensor | None = None
-        self.has_communicated = self.has_old_counts = False
+        self.assumes = self.is_void = self.communicates = self.has_communicated = self._has_changed = False
+        self.dropped_error: str | None = None
+        self.listen: Callable[[], None] = lambda: None
+        """Learns whether a rank whose results this one has used had found the call void."""
 
-    def recall(self, differentiates: bool, *kind: Hashable, may_skip_rows: bool) -> None:
-        """With `may_skip_rows`, a rank can go through the call's transfers without running the loss."""
+    def recall(self, differentiates: bool, *kind: Hashable, communicates: bool) -> None:
         self._differentiates = differentiates
-        self._last = last = self._space.last_calls.setdefault((differentiates, *kind), _LastCall(pause=1))
-        self._assumes, self._pause = not last.pause and self._space.backend.size > 1, last.pause
+        self._last = last = self._space.last_calls.setdefault((differentiates, *kind), self._last)
+        self.assumes, self._pause = not last.pause and self._space.backend.size > 1, last.pause
+        self.communicates = communicates or last.has_communicated
         last.pause = max(last.pause, 1)  # In case this call does not end well.
-        if self._assumes and may_skip_rows and not last.has_communicated:
-            self.batch_votes = last.batch_votes
 
-    def follow(self, session: Session, batch: CutBatch, *, may_leave: bool) -> None:
-        """A rank `may_leave` the plan if only the accumulator communicates between the call's phases."""
-        self._session, self._batch, space = proxy(session), batch, self._space
-        may_leave &= self.batch_votes is not None and space.peers.group is space.rows.group
-        if self._assumes and (may_leave or not space.streams_weights):
-            session.order.expect(self._last.phases, partial(CallPath._leave, proxy(self)))
+    def follow(self, session: Session) -> None:
+        self._session = proxy(session)
+        if self.assumes:
+            session.order.expect(self._last.phases, partial(CallPath._lack_weights, proxy(self)))
+
+    def assumed(self) -> Answer | None:
+        """The answer to the call's next question, if that is not to be asked. `note` it in either case."""
+        return last if self.assumes and (last := self._previous()) and last.heard is not None else None
+
+    def note(self, said: Any, heard: Any) -> bool:
+        """It says whether an answer was assumed that does not hold."""
+        has_changed = (last := self._previous()) is not None and last.said != said
+        is_wrong = has_changed and self.assumed() is not None
+        self._has_changed, self.is_void = self._has_changed or has_changed, self.is_void or is_wrong
+        self._answers.append(Answer(said, heard))
+        return is_wrong
+
+    @property
+    def skips(self) -> bool:
+        """Whether there is no more need to compute: nobody depends on this rank's passes."""
+        return self.is_void and not self.communicates
+
+    @contextmanager
+    def dropping_void_errors(self) -> Iterator[None]:
+        """A void pass may run on made-up values. An error of its own comes back when it is run again."""
+        try:
+            yield
+        except CollectiveError:
+            raise
+        except Exception as error:
+            self.listen()
+            if not self.is_void:
+                raise
+            self.dropped_error = self.dropped_error or repr(error)
 
     def vote(self) -> PathVote:
         if self._session is None or (self._differentiates and self._session.reducer.open_stages):
@@ -74,60 +103,53 @@ class CallPath:
         is_alike = last.missing is not None and last.missing[0] == self._missing
         is_astray = reach.is_astray and len(reach.missing) == len(self._space.trainable)
         return PathVote(
+            is_void=self.is_void,
+            has_changed=self._has_changed,
             has_strayed=order.has_strayed,
             has_other_needless=any(needless := order.needless()) and needless != last.needless,
-            has_other_batch=self._batch.has_changed,
-            has_communicated=self.has_communicated and not last.has_communicated,
-            has_old_counts=self.has_old_counts,
             has_other_missing=not is_alike or is_astray,
+            has_communicated=self.has_communicated,
             turns=self._space.peers.group.turns,
         )
 
-    def closing(self, vote: Callable[[], Agreed]) -> Agreed:
-        """Take the vote. Ranks that left the plan have taken it already, and are served before another."""
-        has_left = self._session is not None and self._session.order.has_left
-        if not has_left and not PathVote(*(agreed := vote()).path).is_computing:
-            return agreed
-        assert self._session is not None
-        self._session.order.serve()
-        return vote()
-
-    def settle(self, agreed: Agreed) -> PathVote:
+    def settle(self, path: PathVote) -> None:
         """After the last vote, do what it shows to be left."""
         assert self._session is not None
-        path, last, peers = PathVote(*agreed.path), self._last, self._space.peers
-        order, reach = self._session.order, self._session.reach
+        last, peers, order, reach = self._last, self._space.peers, self._session.order, self._session.reach
         if peers.size == self._space.backend.size and path.turns != peers.size * peers.group.turns:
             raise out_of_step("they have not made equally many gathers and reductions")
-        if path.has_strayed:
+        if path.is_void or path.has_strayed:
+            self._pause = last.pause = last.next_pause + (not path.is_void)  # This one counts.
+            last.next_pause = min(2 * last.next_pause, _LONGEST_PAUSE)
+        elif path.has_changed:
+            self._pause = max(self._pause, 2)
+        elif self.assumes:
+            last.next_pause = max(1, last.next_pause // 2)
+        if path.has_strayed and not path.is_void:
             order.serve()
-        elif path.has_other_needless and not path.has_other_batch:
+        elif path.has_other_needless and not path.is_void:
             for sequencer in order.unvoted:
                 sequencer.drop_needless()
-        if path.has_strayed or path.has_other_batch:
-            self._pause = last.pause = last.next_pause + (not path.has_other_batch)  # This one counts.
-            last.next_pause = min(2 * last.next_pause, _LONGEST_PAUSE)
-        elif self._assumes:
-            last.next_pause = max(1, last.next_pause // 2)
         if order.unvoted:
             reach.may_differ = bool(path.has_other_missing)
         if last.missing is not None and not path.has_other_missing:
             reach.missing, reach.may_differ = set(last.missing[1]), False
         last.has_communicated |= bool(path.has_communicated)
-        return path
 
     def remember(self) -> None:
         """The call has ended well."""
         assert self._session is not None
         last, session = self._last, self._session
         last.phases, last.needless = session.order.plans(), session.order.needless()
-        last.batch_votes, last.counts = self._batch.votes, self.counts
-        last.missing = self._missing, frozenset(session.reach.missing)
+        last.answers, last.missing = self._answers, (self._missing, frozenset(session.reach.missing))
         last.pause = max(self._pause - 1, 0)
 
-    def _leave(self, phase: Phase | None) -> None:
-        """Make the collectives that the other ranks make before this phase, or after the last."""
-        if phase is None:
-            self.accumulator.vote_early(replace(self._blank, path=partial(PathVote, is_computing=True)))
-        elif phase.is_backward:
-            self.accumulator.guess_early(self._last.counts)
+    def _previous(self) -> Answer | None:
+        answers, number = self._last.answers, len(self._answers)
+        return answers[number] if number < len(answers) else None
+
+    def _lack_weights(self) -> None:
+        """The loss reads a unit that the others will not gather. If they need it to, it runs on stand-ins."""
+        self.is_void = True
+        if self.skips:
+            raise LookupError("this pass reads weights that the last call's did not, and will be run again")

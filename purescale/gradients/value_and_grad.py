@@ -187,7 +187,7 @@ def _in_turn(call: LossCall, session: Session, batch: CutBatch, backward: bool) 
         call.draws.seed(call.rows.rank, index)
         total = None
         with call.forward(session, session.weights.values(), batch, index) as scope:
-            if batch.runs_empty or not batch.is_empty(index):
+            if call.runs(batch, index):
                 tree, x = treespec.unflatten(weights), batch[index]  # A loss may write to its containers.
                 output, fn = call_with_buffers(call_on_rows, scope, call.loss_fn(session), tree, x, updates)
                 call.caller.refuse_lost_gradient(output, own=session.anchor)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,15 +19,16 @@ from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
 from purescale.trees.private import is_transformed, write_count
 
+Steady = WeakKeyDictionary[Group, list[bool]]
 _AGREED = "_purescale_agreed"
 _WHEN_DIFFERS = (
     "ps.step was given a when= that is true on some ranks, or None, and false on others, so it made no "
     "update. Write when=ps.all_finite(grads, backend), or when=backend.all_reduce(mine.float(), op='min') > 0"
 )
 _PARTED = (
-    "ps.step was given a when=, or gradients that were added up by hand, on only some ranks, and the others "
-    "have made their update. Make the same call on all, as with when=ps.all_finite(grads, backend), and "
-    "resume from a checkpoint"
+    "ps.step was given another when=, or gradients that were added up by hand, on only some ranks, and the "
+    "others have made their update. Make the same call on all, as with when=ps.all_finite(grads, backend), "
+    "and resume from a checkpoint"
 )
 
 
@@ -48,14 +49,14 @@ def agreed_context(
     when: Tensor | bool | None,
     *,
     is_plain: bool,
-    steady: WeakSet[Group],
+    steady: Steady,
 ) -> Context:
     """The context with `when` as a scalar, and with those of `guessed` that all ranks find unused.
 
     A `when` that differs on GPUs is false on all, until the hosts hear and raise.
 
-    A step `is_plain` with no `when`, on gradients as a call gave them. A group is `steady` after such a step
-    on all its ranks, and in the next one a rank does not wait for the vote.
+    A step `is_plain` on gradients as a call gave them. If all of a group's ranks made such a step, with one
+    kind of `when`, it is `steady`: a rank that brings that kind again does not wait for the vote.
     """
     layout, backend = params.layout if isinstance(params, Sharded) else None, context.backend
     ranks = ranks_of(params, backend)
@@ -73,18 +74,23 @@ def agreed_context(
     is_on_gpu = when is not None and not when.is_cpu
     moves = not is_on_gpu and (when is None or bool(when))
     # The hosts vote even on what is known: `mine and finite` is `finite` only on some ranks.
-    said = [moves, not (moves or is_on_gpu), is_on_gpu, not is_known, backend.checks.has_failed(), guessed]
-    goes_on = (is_plain := is_plain and not guessed) and backend.group in steady
+    kinds = [moves, not (moves or is_on_gpu), is_on_gpu and is_known, is_on_gpu and not is_known]
+    said = [*kinds, backend.checks.has_failed(), guessed]
+    goes_on = (is_plain := is_plain and not guessed) and steady.get(backend.group) == kinds
     votes = torch.tensor([*map(bool, said), not is_plain, goes_on], dtype=torch.uint8, device="cpu")
     handle = backend.group.all_reduce(votes, "max", label="when")
     if goes_on:
         backend.checks.add_vote(votes, handle.wait, partial(_late_verdict, steady, backend.group))
-        return context
+        return context._replace(when=_true_on_all(when, backend) if kinds[-1] else when)
     handle.wait()
-    *answers, is_on_gpu, is_open, has_failed, has_guessed, has_other, has_gone_on = votes.bool().tolist()
+    *kinds, has_failed, has_guessed, has_other, has_gone_on = votes.bool().tolist()
     if has_gone_on and (problem := _late_verdict(steady, backend.group, votes.tolist())):
         raise ValueError(problem)
-    (steady.discard if has_other else steady.add)(backend.group)
+    any_moves, any_stays, any_known, any_open = kinds
+    if has_other or sum(kinds) > 1:
+        steady.pop(backend.group, None)
+    elif not any_stays:  # Skipping is rare, and a rank that skips alone must be the one that waits.
+        steady[backend.group] = kinds
     if has_failed and not has_gone_on:
         backend.checks.require()
     if has_guessed and layout:
@@ -92,23 +98,27 @@ def agreed_context(
         paths, reached = sorted(layout.outline.paths), held - context.unused - guessed
         found = on_any_rank(backend, [path in reached for path in paths], "unused")
         context = context._replace(unused=frozenset(held.difference(compress(paths, found))))
-    if not (is_on_gpu and is_open):
-        if all(answers):
-            raise ValueError(_WHEN_DIFFERS)
-        return context._replace(when=when)
+    if any_open or (any_known and sum(kinds) > 1):
+        return context._replace(when=_true_on_all(when, backend))
+    if any_moves and any_stays:
+        raise ValueError(_WHEN_DIFFERS)
+    return context._replace(when=when)
+
+
+def _true_on_all(when: Tensor | None, backend: Backend) -> Tensor:
     when = to_device(torch.tensor(True, device="cpu") if when is None else when, backend.device)
     votes = torch.stack([when, ~when]).to(torch.uint8)
     backend.group.all_reduce(votes, "max", label="when").wait()
     backend.checks.add(votes, lambda answers: _WHEN_DIFFERS if all(answers) else None)
-    return context._replace(when=votes[1] == 0)
+    return votes[1] == 0
 
 
-def _late_verdict(steady: WeakSet[Group], group: Group, votes: list[int]) -> str | None:
+def _late_verdict(steady: Steady, group: Group, votes: list[int]) -> str | None:
     """What is wrong with a step that some ranks made without waiting for the vote."""
-    _, any_stays, is_on_gpu, _, _, has_guessed, has_other, _ = votes
+    *kinds, _, has_guessed, has_other, _ = votes
     if has_other:
-        steady.discard(group)
-    return _PARTED if any_stays or is_on_gpu or has_guessed else None
+        steady.pop(group, None)
+    return _PARTED if sum(kinds) > 1 or has_guessed else None
 
 
 def on_any_peer(answer: bool, params: PyTree, context: Context) -> bool:

@@ -6,19 +6,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 import optree
 import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.comm.group import Group
 from purescale.layout.layout import ShardLayout
 from purescale.layout.sharded import Sharded, bucket_leaves, describe
 from purescale.layout.unreached import are_as_given, unmarked
 from purescale.optim import private, trees
-from purescale.optim.agreement import agreed_context, common_key, on_any_peer, raise_together, ranks_of
+from purescale.optim.agreement import (
+    Steady,
+    agreed_context,
+    common_key,
+    on_any_peer,
+    raise_together,
+    ranks_of,
+)
 from purescale.optim.links import Chain
 from purescale.optim.rates import Scalar, rate_at
 from purescale.optim.recording import is_recording
@@ -140,7 +145,7 @@ class Bound:
         has_ties = not isinstance(params, Sharded) and len(outline.leaf_paths) > len(outline.paths)
         self._leaf_paths = outline.leaf_paths if has_ties else ()  # Only if one tensor is at two leaves.
         self._is_partial = has_ties or bool(outline.frozen)
-        self._steady = WeakSet[Group]()
+        self._steady = Steady()
 
     def trainable(self, tree: PyTree) -> PyTree:
         """What the transforms see of a tree like the parameters."""
@@ -169,7 +174,7 @@ class Bound:
                         f"{path!r} is at two leaves of the parameters, but has two gradients. "
                         "Make it one tied weight with ps.Params(tensors) before taking gradients"
                     )
-        is_plain = when is None and backend is not None and backend.size > 1 and are_as_given(grads)
+        is_plain = backend is not None and backend.size > 1 and are_as_given(grads)
         grads, unused, guessed = marks_off(grads)
         grads = trees.checked_like(grads, params, "the gradients")
         context = Context(backend, self.is_staged, unused)

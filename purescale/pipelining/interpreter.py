@@ -20,7 +20,7 @@ from purescale.modules.writes import differs
 from purescale.pipelining.backward import Gradients, StageGraph
 from purescale.pipelining.base import PipelineBase
 from purescale.pipelining.leaves import LeafWeights
-from purescale.pipelining.messages import StageMessage, message_of
+from purescale.pipelining.messages import VOID, StageMessage, message_of
 from purescale.pipelining.program import Address, SendRecv, Step, broadcast_buffers
 from purescale.pipelining.timing import Timer
 from purescale.schedules import Action
@@ -40,6 +40,7 @@ class Interpreter:
 
     def __post_init__(self) -> None:
         self._stages, self._p2p = self.pipeline.stages, self.pipeline.p2p
+        self._p2p.begin(self.call.path, self.has_backward, self.batches.get(0))
         self._messages: dict[Address, StageMessage] = {}
         self._graphs: dict[tuple[int, int], tuple[StageGraph, Tensor | None]] = {}
         self._accumulators: dict[int, LossAccumulator] = {}
@@ -75,11 +76,15 @@ class Interpreter:
                     has_changed = to_device(differs(to_device(given[name], device), copy), device)
                     changes[name] = has_changed | changes.get(name, False)
                 found[name] = buffer
-        if changes:
-            self.call.check("shared buffers", torch.stack([*changes.values()]), partial(_written, [*changes]))
-        for fn in (self._stages[stage].fn for stage in holders):
-            if hasattr(fn, "note_buffers"):
+        fns = [fn for stage in holders if hasattr(fn := self._stages[stage].fn, "note_buffers")]
+
+        def finish(call: LossCall) -> None:
+            if changes:
+                call.check("shared buffers", torch.stack([*changes.values()]), partial(_written, [*changes]))
+            for fn in fns:
                 fn.note_buffers(given, found)
+
+        self.call.afterwards.append(finish)
         return {**given, **found}
 
     def _step(self, step: Step) -> None:
@@ -112,7 +117,7 @@ class Interpreter:
         call, (_, stage, number) = self.call, action
         update, index = divmod(number, call.objective.microbatches)
         batch, leaves, is_last = self.batches[update], self.leaves[stage], stage == len(self._stages) - 1
-        runs = batch.runs_empty or not batch.is_empty(index)
+        runs, message = call.runs(batch, index), VOID
         if is_last and update not in self._accumulators:
             self._accumulators[update] = call.accumulator(batch)
         with call.forward(leaves.session, leaves.weights.values(), batch, index, stage) as scope:
@@ -135,7 +140,7 @@ class Interpreter:
         if self.has_backward:
             self._graphs[stage, number] = graph, self._accumulators[update].seed() if is_last else None
         if not is_last:
-            self._messages["activation", stage + 1, number] = message
+            self._messages["activation", stage + 1, number] = VOID if call.path.skips else message
         elif self._completes("F", update):
             outcome = self._accumulators.pop(update).finish(call.space.layout.scalar_dtype)
             self._messages["result", stage, update] = message_of(outcome)

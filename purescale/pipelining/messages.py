@@ -33,6 +33,10 @@ class StageMessage(NamedTuple):
         return unflatten(self.spec, [tensor.clone() for tensor in self.tensors] if copy else self.tensors)
 
 
+VOID = StageMessage(flatten(None)[0], [], [], [])
+"""It stands for an activation that was not computed, in a call that will be run again."""
+
+
 def message_of(value: Any) -> StageMessage:
     """A message whose tensors want no gradient, and are only read."""
     spec, tensors = flatten(value)

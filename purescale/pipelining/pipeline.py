@@ -197,6 +197,7 @@ class Pipeline(PipelineBase):
             new_buffers, outcome = interpreter.shared_buffers(), interpreter.result(0)
             # That is the last stage's outcome. The other stages and the backward passes may have found more.
             agreed, difference = check.vote(bool(session.reach.missing)).wait()
+            self.p2p.end()
             session.reach.is_complete = not agreed.flags[-1]
             loss, factor = check.on_device(outcome.loss, outcome.factor)
             agreed = agreed._replace(problem=difference or agreed.problem)

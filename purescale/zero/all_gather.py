@@ -15,7 +15,7 @@ from torch.accelerator import current_stream
 from purescale.comm.group import DONE, Handle
 from purescale.layout.ownership import room_around
 from purescale.trees.devices import outside_inference_mode
-from purescale.trees.private import without_function_modes
+from purescale.trees.private import untransformed, without_function_modes
 from purescale.trees.templates import Opaque
 from purescale.zero.lazy_weights import LazyBuffer
 from purescale.zero.ordering import Sequencer, Transfer
@@ -55,6 +55,14 @@ def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
         own.copy_(leaf.detach())
     # With no peer to wait for, other streams must still wait for the copy.
     return Gathered(buffer, Handle(start().wait, buffer.device))
+
+
+def _stand_in(space: Workspace, index: int) -> Gathered:
+    """Made-up weights, for a pass whose result is dropped. Unlike zeros, they seldom lead to NaN."""
+    with untransformed():
+        buffer = space.pool.scratch(space.padded_sizes[index], space.buckets[index].compute_dtype).zero_()
+        is_real = buffer.is_floating_point() and buffer.itemsize > 1
+        return Gathered(buffer.uniform_(-0.02, 0.02) if is_real else buffer, Handle(DONE.wait, buffer.device))
 
 
 class Streamer:
@@ -126,8 +134,11 @@ class Streamer:
             for other in list(self._gathered) if units[unit].path else ():
                 if not self.running[other] and _replaces(units[unit], units[other]):
                     self._free(other)
-            if all(number != unit for number, _, _ in self._ahead):
-                sequencer.require(Transfer(unit, is_gather=True))
+            is_ahead = any(number == unit for number, _, _ in self._ahead)
+            if not (is_ahead or sequencer.require(Transfer(unit, is_gather=True))):
+                self._ahead.appendleft(
+                    (unit, -1, {i: _stand_in(self._space, i) for i in units[unit].buckets})
+                )
             while self._ahead[0][0] != unit:  # This rank has passed it by.
                 _wait(self._ahead.popleft()[2])
             _, turn, self._gathered[unit] = self._ahead.popleft()

@@ -10,7 +10,6 @@ from weakref import proxy
 import torch
 
 from purescale.comm.group import CollectiveError, Group
-from purescale.trees.private import untransformed
 
 _UNEXPECTED = "next transfer"
 
@@ -29,7 +28,6 @@ class Starter(Protocol):
 
 class Reducing(Starter, Protocol):
     sequencer: "Sequencer | None"
-    open_stages: set[int]
 
     def wanted(self) -> Transfer | None: ...
     def pack_all(self) -> None: ...
@@ -53,21 +51,25 @@ class Sequencer:
         self.planned = deque(plan)
         self.useful: set[int] = set()
         """The turns whose transfer this rank had a use for."""
-        self.may_vote: Callable[[Transfer], bool] = lambda _: True
-        """Asked before a vote for a transfer. If not, the transfer is left for later."""
+        self.on_unplanned: Callable[[Transfer], None] | None = None
+        """If set, the ranks do not vote, and it is told of each transfer that is wanted in vain."""
 
     def advance(self) -> None:
         """Make the planned transfers that are due."""
         while self.planned and self._starters[self.planned[0].is_gather].is_due(self.planned[0].number):
             self._make(self.planned.popleft())
 
-    def require(self, wanted: Transfer) -> None:
-        """Make this transfer now, and all that must come before it."""
+    def require(self, wanted: Transfer) -> bool:
+        """Make this transfer now, and all that must come before it. It says whether it could."""
+        if self.on_unplanned is not None and wanted not in self.planned:
+            self.on_unplanned(wanted)
+            return False
         transfer = None
-        while transfer != wanted and (self.planned or self.may_vote(wanted)):
+        while transfer != wanted:
             self._make(
                 transfer := self.planned.popleft() if self.planned else self._vote(wanted)[0] or wanted
             )
+        return True
 
     def finish_plan(self) -> None:
         while self.planned:
@@ -119,16 +121,14 @@ class Phase(NamedTuple):
 
     name: Hashable
     key: Hashable
-    is_backward: bool
     closes: tuple[int, ...]
 
 
 class CallOrder:
     """The order of one call's transfers. Each phase ends with a vote, unless the ranks `expect` its plan.
 
-    Then a rank that needs another reduction keeps it for the end. One that needs another gather cannot, so it
-    *leaves*: it makes all the call's remaining transfers at once, which meets the others at the call's end.
-    There they `serve` it. Either way every rank starts the same transfers in the same order.
+    Then every rank makes just the planned transfers. One that needs another reduction keeps it for the end,
+    where the others `serve` it. One that needs another gather goes without, and the call must be run again.
     """
 
     def __init__(
@@ -136,23 +136,21 @@ class CallOrder:
     ) -> None:
         self._group, self._plans, self._reducer, self._streamer = group, plans, reducer, streamer
         self._expected: deque[tuple[Phase, list[Transfer]]] = deque()
-        self._on_leaving: Callable[[Phase | None], None] = lambda _: None
+        self._on_lack: Callable[[], None] = lambda: None
         self._phases: list[tuple[Phase, Sequencer]] = []
         self.unvoted: dict[Sequencer, None] = {}
-        self.has_left = self.has_strayed = False
+        self.has_strayed = False
 
-    def expect(
-        self, phases: Iterable[tuple[Phase, list[Transfer]]], on_leaving: Callable[[Phase | None], None]
-    ) -> None:
-        """`on_leaving` makes the call's other collectives: those before a phase or, for None, at its end."""
-        self._expected, self._on_leaving = deque(phases), on_leaving
+    def expect(self, phases: Iterable[tuple[Phase, list[Transfer]]], on_lack: Callable[[], None]) -> None:
+        """`on_lack` is called for each gather that is not among them."""
+        self._expected, self._on_lack = deque(phases), on_lack
 
     def begin(self, phase: Phase) -> Sequencer:
-        if not (self.has_left or (self._expected and self._expected[0][0] == phase)):
+        if not (self._expected and self._expected[0][0] == phase):
             self._expected.clear()
             return self._sequencer(f"next transfer in {phase.name}", self._plans.get(phase.key, []))
-        sequencer = self._sequencer(_UNEXPECTED, [] if self.has_left else self._expected.popleft()[1])
-        sequencer.may_vote, self.unvoted[sequencer] = partial(CallOrder._may_vote, proxy(self)), None
+        sequencer = self._sequencer(_UNEXPECTED, self._expected.popleft()[1])
+        sequencer.on_unplanned, self.unvoted[sequencer] = partial(CallOrder._stray, proxy(self)), None
         return sequencer
 
     def end(self, phase: Phase, sequencer: Sequencer, flag: bool) -> bool:
@@ -184,17 +182,10 @@ class CallOrder:
         sequencer.settle(self._reducer.wanted)
         self._reducer.sequencer = None
 
-    def _may_vote(self, wanted: Transfer) -> bool:
+    def _stray(self, wanted: Transfer) -> None:
         self.has_strayed = True
-        if wanted.is_gather and not self.has_left:
-            self.has_left = True
-            with untransformed(), torch.no_grad():
-                for phase, plan in self._expected:
-                    self._on_leaving(phase)
-                    self._reducer.open_stages.difference_update(phase.closes)
-                    self._sequencer(_UNEXPECTED, plan).finish_plan()
-                self._on_leaving(None)
-        return self.has_left
+        if wanted.is_gather:
+            self._on_lack()
 
     def _sequencer(self, label: str, plan: Iterable[Transfer]) -> Sequencer:
         return Sequencer(self._group, label, plan, self._reducer, self._streamer)

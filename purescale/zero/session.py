@@ -143,7 +143,7 @@ class Session:
             yield
             return
         key = name, reduces, () if space.reduces_each else tuple(closes)
-        sequencer = self.order.begin(phase := Phase(name, key, backward, tuple(closes)))
+        sequencer = self.order.begin(phase := Phase(name, key, tuple(closes)))
         reducer.sequencer = sequencer if reduces else None
         streamer.begin(sequencer, backward=backward, has_plan=key in space.plans or not self._streams)
         sequencer.advance()

@@ -1,10 +1,12 @@
 """While the ranks take their last call's path, their hosts meet once; when they part, the result is right."""
 
+import copy
 import random
 
 import optree
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import purescale as ps
@@ -25,6 +27,18 @@ IN_ONE_PROCESS = {
     "sum": lambda y: y.square().sum(),
     "two counts": lambda y: y.sum() / len(y) + y.relu().square().sum() / (y > 0).sum(),
 }
+ON_DEVICE = (
+    "gather",
+    "reduce",
+    "loss",
+    "aux",
+    "shape",
+    "buffers",
+    "activation",
+    "gradient",
+    "result",
+    "tied",
+)
 
 
 def model(params, x, path):
@@ -34,9 +48,11 @@ def model(params, x, path):
 
 
 def votes(calls):
-    """Weights, gradients and the loss's count stay on a GPU, so its host does not wait for them."""
-    waits = [call.label for call in calls if call.phase == "wait"]
-    return [label for label in waits if not label.startswith(("gather", "reduce", "loss"))]
+    """The waits of a GPU's host. What was sent before a vote has no host to wait for after it."""
+    waits = [call.label for call in calls if call.phase == "wait" and not call.label.startswith(ON_DEVICE)]
+    while waits and waits[-1].startswith("description") and "end of call" in waits:
+        waits.pop()
+    return waits
 
 
 def check_steps(steps, axes, options, microbatches=1, loss="plain", communicates=False, launch=simulate):
@@ -48,10 +64,10 @@ def check_steps(steps, axes, options, microbatches=1, loss="plain", communicates
 
         def loss_fn(params, batch):
             if communicates:
-                backend.barrier()
+                backend.all_reduce(torch.ones(1))
             return LOSSES[loss](model(params, *batch))
 
-        grad_fn = ps.value_and_grad(loss_fn, mesh, microbatches=microbatches)
+        grad_fn = ps.value_and_grad(loss_fn, mesh, microbatches=microbatches, run_empty=communicates)
         for step in steps:
             (path, rows), start = step[mesh.rank], len(record)
             value, grads = grad_fn(params, (X[4 * mesh.rank :][:rows], path))
@@ -87,18 +103,121 @@ def test_one_rank_parts_from_the_others(axes, options, change):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_ranks_leave_the_plan_before_they_have_counted(loss):
+def test_ranks_part_before_they_have_counted(loss):
     usual = [("01", 4)] * 2
     steps = [usual, usual, [("01", 3), ("31", 2)], usual, usual, usual, [("2", 1), ("3", 2)]]
     check_steps(steps, {"data": 2}, {"zero": 3}, loss=loss)
 
 
-def test_a_loss_that_communicates_keeps_its_votes_only_where_weights_are_streamed():
-    usual = [("012", 4)] * 2
-    steps = [usual, usual, [("012", 4), ("3210", 4)]]
-    found = [check_steps(steps, {"data": 2}, {"zero": zero}, communicates=True)[1] for zero in (2, 3)]
-    assert found[0] == ["microbatches", "barrier", "end of call"]
-    assert len(found[1]) == 5
+@pytest.mark.parametrize("zero", [1, 3])
+def test_a_loss_that_communicates(zero):
+    usual, longer = [("012", 4)] * 2, [("0123", 4)] * 2
+    steps = [usual, usual, [("012", 4), ("012", 0)], *[usual] * 3, longer, longer, longer, longer]
+    found = check_steps(steps, {"data": 2}, {"zero": zero}, 2, communicates=True)
+    assert found[1] == found[5] == found[-1] == ["end of call"]
+
+
+class Normalised(nn.Module):
+    """A batch's sign says whether it passes through `extra`."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.first, self.extra, self.last = nn.BatchNorm1d(3), *(nn.Linear(3, 3) for _ in range(3))
+
+    def forward(self, x, is_longer):
+        x = self.first(self.norm(x)).tanh()
+        return self.last(self.extra(x) if is_longer else x)
+
+
+@pytest.mark.parametrize("options", [{"zero": 0}, {"zero": 3, "units": (nn.Linear, nn.BatchNorm1d)}])
+@pytest.mark.parametrize("change", [[(4, False), (0, False)], [(4, False), (3, True)], [(2, True)] * 2])
+def test_batch_norm_and_its_buffers(options, change):
+    """No gradient leaves the batch norm, so only its forward pass communicates."""
+    module, usual = Normalised().double(), [(4, False)] * 2
+    steps = [usual, usual, change, usual, usual, usual, usual]
+
+    def run(backend):
+        apply, params = ps.functional(module)
+        params, buffers, results = ps.shard(params, backend, **options), apply.buffers, []
+
+        def loss_fn(params, buffers, batch):
+            y, buffers = apply.with_buffers(params, buffers, *batch)
+            return y.square().mean(), buffers
+
+        grad_fn = ps.value_and_grad(loss_fn, backend)
+        for step in steps:
+            (rows, is_longer), start = step[backend.rank], len(backend.record)
+            loss, grads, buffers = grad_fn(params, (X[4 * backend.rank :][:rows], is_longer), buffers=buffers)
+            waits = votes(backend.record[start:])
+            results.append((loss, ps.unshard(grads, backend)["first.weight"], dict(buffers), waits))
+        return results
+
+    results, plain = simulate(run, 2)[1], copy.deepcopy(module)
+    for step, (*found, _) in zip(steps, results, strict=True):
+        x = torch.cat([X[4 * rank :][:rows] for rank, (rows, _) in enumerate(step)])
+        parts = plain.first(plain.norm(x)).tanh().split([rows for rows, _ in step])
+        parts = [plain.extra(x) if is_longer else x for x, (_, is_longer) in zip(parts, step, strict=True)]
+        loss = plain.last(torch.cat(parts)).square().mean()
+        assert_close(
+            found, [loss, *torch.autograd.grad(loss, plain.first.weight), dict(plain.named_buffers())]
+        )
+    assert results[1][-1] == results[-1][-1] == ["end of call"]
+
+
+def check_pipeline(steps, zero, communicates=False, launch=simulate):
+    """Each step has each replica's path and rows. On a path of "!", the first stage hands on more."""
+
+    def first(params, batch):
+        x, path = batch
+        blocks = {"h": [{"w": params[f"h.{n}.w"]} for n in range(3)]}
+        return model(blocks, x, path.strip("!")), [x] * path.count("!")
+
+    def last(params, given):
+        return sum(given[1], (given[0] @ params["h.3.w"]).tanh())
+
+    def run(backend):
+        mesh, results = backend.mesh(pipe=2, data=len(steps[0])), []
+        rows, record = mesh["data"], backend.record if launch is simulate else []
+
+        def loss_fn(y, _):
+            if communicates:
+                rows.all_reduce(torch.ones(1))
+            return y.square().mean(), ps.Mean(y.sum(), len(y))
+
+        stages = [ps.Stage(first, ["h.0.w", "h.1.w", "h.2.w"]), ps.Stage(last, ["h.3.w"])]
+        schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=2)
+        pipe = ps.pipeline(stages, loss_fn, schedule, mesh, has_aux=True, run_empty=communicates)
+        params = ps.shard(TREE, mesh, zero=zero, placement=pipe.param_placement)
+        for step in steps:
+            (path, length), start = step[rows.rank], len(record)
+            value, grads = pipe.value_and_grad(params, (X[4 * rows.rank :][:length], path))
+            waits = votes(record[start:])
+            results.append((value, ps.unshard(grads, mesh), waits))
+        return results
+
+    results = launch(run, 2 * len(steps[0]))
+    for step, *found in zip(steps, *results, strict=True):
+        weights = optree.tree_map(lambda w: w.clone().requires_grad_(), TREE)
+        named = {f"h.{n}.w": block["w"] for n, block in enumerate(weights["h"])}
+        y = torch.cat([last(named, first(named, (X[4 * n :][:k], path))) for n, (path, k) in enumerate(step)])
+        (loss := y.square().mean()).backward()
+        grads = optree.tree_map(lambda w: torch.zeros_like(w) if w.grad is None else w.grad, weights)
+        for value, own, _ in found:
+            assert_close((value, own), ((loss, y.sum() / len(y)), grads))
+    return [[own[number][-1] for own in results] for number in range(len(steps))]
+
+
+@pytest.mark.parametrize(("zero", "communicates"), [(1, False), (3, False), (3, True)])
+@pytest.mark.parametrize("change", [("01!", 4), ("21", 4), ("01", 3), ("01", 0)])
+def test_a_pipeline(zero, communicates, change):
+    usual = [("01", 4)] * 2
+    found = check_pipeline([usual] * 3 + [[usual[0], change]] + [usual] * 3, zero, communicates)
+    assert found[2] == found[-1] == [["end of call"]] * 4
+
+
+def test_a_pipeline_parts_on_real_processes():
+    steps = [[("01", 4)]] * 3 + [[("01!", 4)]] + [[("01", 4)]] * 3 + [[("01", 1)]]
+    check_pipeline(steps, 0, launch=lambda fn, ranks: ps.launch(fn, ranks=ranks))
 
 
 def test_ranks_part_on_real_processes():
@@ -118,6 +237,31 @@ def test_paths_that_change_at_random(seed):
     check_steps(steps, axes, options, pick.randint(1, 3), pick.choice(list(LOSSES)))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(48))
+def test_pipelines_whose_paths_change_at_random(seed):
+    pick, step, steps = random.Random(seed), [("01", 4)] * 2, []
+    for _ in range(16):
+        change = pick.choice(["01", "01", "01!", "2", "102!!"]), pick.choice([4, 4, 3, 1])
+        steps.append(step := [change if pick.random() < 0.12 else own for own in step])
+    check_pipeline(steps, seed % 4, communicates=seed % 3 == 0)
+
+
+def test_a_step_with_a_when_does_not_wait():
+    def run(backend):
+        params, opt, found = ps.shard(TREE, backend), ps.optim.sgd(0.1), []
+        grad_fn = ps.value_and_grad(lambda params, x: model(params, x, "0123").mean(), backend)
+        for x in (X, X, X * torch.nan, X):
+            grads, start = grad_fn(params, x)[1], len(backend.record)
+            moved, _ = ps.step(
+                opt, params, opt.init(params), grads, backend, when=ps.all_finite(grads, backend)
+            )
+            found.append((votes(backend.record[start:]), torch.equal(moved.leaves[0], params.leaves[0])))
+        return found
+
+    assert simulate(run, 2)[0] == [(["when"], False), ([], False), (["when"], True), ([], False)]
+
+
 @pytest.mark.parametrize("when", [False, True])
 def test_a_when_that_one_rank_brings_to_a_steady_loop(when):
     def run(backend):
@@ -135,4 +279,8 @@ def test_a_when_that_one_rank_brings_to_a_steady_loop(when):
             return str(error)
 
     for error in simulate(run, 2):
-        assert error is None if when else "a when=, or gradients that were added up by hand, on only" in error
+        assert (
+            error is None
+            if when
+            else "another when=, or gradients that were added up by hand, on only" in error
+        )

@@ -50,8 +50,8 @@ class CutBatch:
         runs_empty: Whether even the empty ones will be asked for.
         communicates: Whether they will be if any rank has rows.
         copies: Whether the batch's memory may be written before they have been used.
-        last: An earlier batch's `votes`, on every rank or on none. The ranks then assume that they stand, and
-            send no message. A batch for which they do not `has_changed`, and has no rows.
+        last: An earlier batch's `vote` and `most`, on every rank or on none. The ranks then assume that they
+            stand, and send no message. If they do not, nothing is refused until a part is asked for.
     """
 
     def __init__(
@@ -82,16 +82,14 @@ class CutBatch:
             self._parts = self._cut()
         except (ValueError, TypeError) as error:
             self._failure = error
-        self._own = self._vote()
-        self.has_changed = last is not None and last[0] != self._own
-        if self.has_changed:
-            self._parts, self._failure = [], None
+        self.vote = self._vote()
         if last is None:
-            table = torch.tensor(self._own, dtype=torch.int64, device="cpu")
+            table = torch.tensor(self.vote, dtype=torch.int64, device="cpu")
             handle = backend.group.all_reduce(table, "max", label="microbatches")
             self._most = handle.then(lambda _: _Vote._make(table.tolist()))
         else:
             self._most = Handle(lambda: last[1])
+        self._last_vote = self.vote if last is None else last[0]
 
     def agree(self) -> Self:
         """Wait for the other ranks' hosts. If any rank's batch cannot be used, all raise."""
@@ -101,7 +99,8 @@ class CutBatch:
         # With no rows anywhere, no layout may reach a weight that another would not.
         self.runs_empty |= self._communicates and bool(most.parts)
         are_items_rows = most.items > -most.minus_items
-        self.votes: Votes | None = (self._own, most) if most.parts and not are_items_rows else None
+        self.most = most if most.parts and not are_items_rows else None
+        """What the next batch may assume."""
         if are_items_rows and self._failure is None and self._items():
             self._batches[0].doubt = doubt = self._batches[0].rows_or_fields()
             self._failure = uncuttable(doubt) if self.count > 1 else None
@@ -115,12 +114,15 @@ class CutBatch:
             )
         if most.has_failed or are_items_rows or (self.runs_empty and -most.minus_limit < self.count):
             raising_together(self._backend, self._require_usable)
+        if (last := self._last_vote) != self.vote:  # The others may count on the collectives of its passes.
+            self.runs_empty |= last.parts == self.count and not last.is_idle
         if not most.parts and not self._is_given and not self._batches[0].has_arrays:
             self._parts = [range(1)]  # Then its empty lists are not lists of rows.
         return self
 
     def source(self, index: int) -> Batch:
         """The batch that a part is cut from."""
+        self._require_usable()
         return self._batches[index * self._is_given] if index < len(self._parts) else self._blanks()[0]
 
     def rows(self, index: int) -> int:

@@ -80,9 +80,10 @@ class MicrobatchPass:
         is_nonlinear: Whether its backward pass was right only if it started from the true count.
         draws: The generators' states before the latest `call`.
         replies: What it got from other ranks, other than by collectives.
+        needs_peers: Whether it made any call with other ranks. `has_communicated` leaves out batch norm's.
     """
 
-    is_rerun = has_communicated = False
+    is_rerun = has_communicated = needs_peers = False
 
     def __init__(
         self, cache: LossCache, rows: Backend, batch: CutBatch, index: int, *, traces: bool, stage: int = 0
@@ -143,11 +144,11 @@ class MicrobatchPass:
             return fn(*inputs)
 
     def among(self, group: Group) -> Group:
-        self.has_communicated = True
+        self.has_communicated = self.needs_peers = True
         return group
 
     def communicate(self, call: Callable[[], T]) -> T:
-        reply, self.has_communicated = call(), True
+        reply, self.has_communicated, self.needs_peers = call(), True, True
         self.replies += [reply] if self.is_cut and self.weights else []
         return reply
 
