@@ -131,7 +131,10 @@ def mismatches(_):
         for options, message in [
             ({"timeout": 60}, "Mismatch: rank . called"),
             ({"timeout": 60, "shared_memory": False, "check_calls": True}, "Mismatch: .* It is call 1 of"),
-            ({"timeout": 0.1, "shared_memory": False}, "Timed out|Lost the connection"),
+            (
+                {"timeout": 60, "shared_memory": False},
+                r"Mismatch: rank 0 called .*\n  rank 0: at .*distributed.py",
+            ),
         ]:
             backend = ps.connect(device="cpu", **options)
             with pytest.raises(ps.CollectiveError, match=message):

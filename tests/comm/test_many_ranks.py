@@ -96,6 +96,12 @@ def test_a_call_over_gloo_costs_little_more_at_1024_ranks_than_at_8(call, most_s
     assert many[3] < 1.15 * few[3]
 
 
+def test_a_vote_over_gloo_costs_a_rank_the_same_at_4096_ranks_as_at_32():
+    few, many = (cost(ranks, lambda group, x: group.all_reduce(x[:128])) for ranks in (32, 4096))
+    assert many[1] < 1.1 * few[1]  # How often it looks at the thread's lock varies.
+    assert many[2:] == few[2:]
+
+
 def test_a_call_over_nccl_takes_the_same_python_at_1024_ranks_as_at_8():
     def python_calls(ranks):
         group, history, calls = Group(tuple(range(ranks)), 1), CallHistory(), itertools.count()
@@ -147,6 +153,18 @@ def test_set_up_takes_as_many_calls_on_any_number_of_ranks_and_gathers_nothing()
     few, many = (ps.launch(run, ranks=ranks, engine="simulated")[0] for ranks in (4, 12))
     assert few == many
     assert set(many) == {"all_reduce", "broadcast"}
+
+
+@pytest.mark.exhaustive
+def test_a_call_that_differs_deep_in_the_tree_is_named_long_before_the_timeout():
+    def run(backend):
+        backend.barrier()
+        backend.all_reduce(torch.ones(2 if backend.rank == 7 else 1))
+
+    with pytest.raises(
+        ps.CollectiveError, match=r"CollectiveError: Mismatch: rank 1 .* rank 7 .*\n  rank 1: at"
+    ):
+        ps.launch(run, ranks=10, device="cpu", shared_memory=False, timeout=10_000)
 
 
 @pytest.mark.exhaustive

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from purescale.comm.backend import Backend, Engine
 from purescale.comm.collectives import all_gather_json
-from purescale.comm.failure import SIGNATURE_BYTES, abridged, mismatch
+from purescale.comm.failure import SIGNATURE_BYTES, PeerLost, abridged, mismatch
 from purescale.comm.group import Call, CollectiveError, Group, Wait
 from purescale.comm.transports.gloo import GlooTransport
 from purescale.comm.transports.history import MODULUS, CallHistory, first_mismatch
@@ -70,12 +70,13 @@ class World:
         # A gloo group costs a socket for each peer. Our tags keep our transfers apart from a user's own.
         of_all: Any = dist.group.WORLD if owns_default_group else dist.new_group(None, patience, "gloo")
         self._store = of_all.get_group_store()
-        self.history = CallHistory()
-        self.watchdog = Watchdog(self._store, self._rank, len(everyone), options.timeout, self.history)
+        self.history, self.gloo = CallHistory(), GlooTransport(of_all, patience.total_seconds())
+        self.watchdog = Watchdog(
+            self._store, self._rank, len(everyone), options.timeout, self.history, self.gloo
+        )
         weakref.finalize(self, self.watchdog.stop)
         # gloo forgets a transfer whose handle is dropped, so calls are kept until they are waited for.
         self.unwaited: dict[Wait, None] = {}
-        self.gloo = GlooTransport(of_all, patience.total_seconds())
         self.rings: RingTransport | None = None
         self.nccl: NcclTransport | None = None
         self._groups: list[DistributedGroup] = []
@@ -139,6 +140,10 @@ class World:
             try:
                 finish()
             except CollectiveError as error:
+                if isinstance(error, PeerLost) and (
+                    cause := watchdog.known_mismatch(time.monotonic() - began)
+                ):
+                    raise CollectiveError(cause) from None
                 if time.monotonic() - began < self.options.timeout / 2:
                     raise
                 raise type(error)(f"{error}\n{watchdog.explain_failure()}".rstrip()) from error.__cause__

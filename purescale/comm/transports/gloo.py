@@ -1,7 +1,8 @@
 """CPU tensors over gloo's sends and receives. All of a rank's groups share one socket to each peer.
 
 gloo's own collectives need a process group for each set of ranks. They take no tag and abort the process if
-ranks' calls differ, so none could start before all ranks were there. Its all-reduce is also slow in float16.
+ranks' calls differ, so none could start before all ranks were there. Its all-reduce is also slow in float16,
+and goes round a ring, so a vote would take two hops for each rank.
 """
 
 import threading
@@ -9,6 +10,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -33,6 +35,8 @@ class GlooTransport:
 
     def __init__(self, process_group: Any, timeout: float) -> None:
         self.timeout = timeout
+        self.awaited: dict[int, int] = {}
+        """For each thread that waits, the peer."""
         self._gloo = process_group
         self._counts = Counter[tuple[object, ...]]()  # of each group's collectives, and of its transfers
 
@@ -101,9 +105,10 @@ class GlooTransport:
                     raise lost_peer(peer, purpose) from error
 
         def wait() -> None:
-            deadline = time.monotonic() + self.timeout
+            deadline, thread = time.monotonic() + self.timeout, threading.get_ident()
             while works:
                 peer, work = works[0]
+                self.awaited[thread] = peer
                 try:
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002))
                 except RuntimeError as error:
@@ -111,8 +116,14 @@ class GlooTransport:
                         raise lost_peer(peer, purpose) from error
                     raise timed_out([peer], purpose, self.timeout) from error
                 del works[0]
+            self.awaited.pop(thread, None)
 
         return wait
+
+    def hang_up(self, peer: int) -> None:
+        """Make every wait fail, here and on the peers. gloo does that only when a wait times out."""
+        with suppress(RuntimeError):
+            self._gloo.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
 
 
 def _with_few_peers(steps: list[Call]) -> Iterator[Call]:

@@ -1,4 +1,7 @@
-"""Explains a hang. A thread of each rank notes in the store where the rank is, a few times in a timeout."""
+"""Explains a hang. A thread of each rank notes in the store where the rank is, a few times in a timeout.
+
+Over gloo, calls that differ never meet. So in a long wait it also compares the rank's calls with the peer's.
+"""
 
 import json
 import os
@@ -17,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from purescale.comm.group import Call
+from purescale.comm.transports.gloo import GlooTransport
 from purescale.comm.transports.history import CallHistory, PastCall, first_mismatch
 
 _LAUNCHER = str(Path(__file__).parents[1] / "launch" / "supervisor.py")
@@ -25,7 +29,9 @@ _LIBRARIES = (
     *(f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib", "purelib")),
     "<frozen",
 )
-_SHORTEST_TICK = 0.05
+_TICKS = 1200  # In a timeout, as far as these limits in seconds allow.
+_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.5
+_LONG_WAIT_TICKS = 4
 _SHORTEST_SILENCE = 2.0  # A busy host may starve a thread, and hosts' clocks differ.
 
 
@@ -42,11 +48,20 @@ class Whereabouts(NamedTuple):
 class Watchdog:
     """The rank keeps `waits_in` and `last_call_at` up to date. Its thread is the one that made this."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, history: CallHistory) -> None:
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: float,
+        history: CallHistory,
+        gloo: GlooTransport,
+    ) -> None:
         self.waits_in: Call | None = None
         self.last_call_at = time.monotonic()
         self.nccl_device: torch.device | None = None
-        self._store, self._timeout, self._history = store, timeout, history
+        self._store, self._timeout, self._history, self._gloo = store, timeout, history, gloo
+        self._tick = min(max(timeout / _TICKS, _SHORTEST_TICK), _LONGEST_TICK)
         self._rank, self._keys = rank, [f"purescale/whereabouts/{each}" for each in range(size)]
         self._watched, self._stopped = threading.get_ident(), threading.Event()
         self.publish()
@@ -69,6 +84,13 @@ class Watchdog:
             return str(self._store.get("purescale/hang").decode())
         return ""
 
+    def known_mismatch(self, seconds: float) -> str:
+        """What made a rank hang up, if that is why a wait has failed after so long."""
+        with suppress(RuntimeError):
+            if seconds > self._tick and self._store.check(["purescale/mismatch"]):
+                return str(self._store.get("purescale/mismatch").decode())
+        return ""
+
     def everyone(self) -> list[Whereabouts]:
         notes = self._store.multi_get(self._keys) if self._store.check(self._keys) else []
         return [Whereabouts(*json.loads(note)) for note in notes]
@@ -89,21 +111,33 @@ class Watchdog:
         return (f"in {call}", call.input.is_cpu) if (call := self.waits_in) else ("", False)
 
     def _watch(self) -> None:
+        noted_at, since, ticks = time.monotonic(), 0.0, 0
         with suppress(RuntimeError):  # The rank that serves the store may end first.
-            while not self._stopped.wait(max(self._timeout / 8, _SHORTEST_TICK)):
-                own = self.publish()
-                # A host that waits for NCCL cannot be made to raise. torch ends its process a little later.
-                is_on_nccl = self.nccl_device and own.awaits and not self._awaited()[1]
-                if (
-                    is_on_nccl
-                    and own.idle_seconds > self._timeout
-                    and self._store.add("purescale/said", 1) == 1
-                ):
-                    text = _explanation(self.everyone(), self._timeout)
-                    print(
-                        f"Rank {self._rank} has waited {self._timeout:g} s for its GPU.\n{text}",
-                        file=sys.stderr,
-                    )
+            while not self._stopped.wait(self._tick):
+                ticks = ticks + 1 if self.waits_in and since == self.last_call_at else 0
+                since = self.last_call_at
+                if ticks >= _LONG_WAIT_TICKS and ticks.bit_count() == 1:  # Ever more seldom.
+                    self._compare(self.publish())
+                if time.monotonic() - noted_at >= self._timeout / 8:
+                    noted_at = time.monotonic()
+                    self._report_gpu_wait(self.publish())
+
+    def _compare(self, own: Whereabouts) -> None:
+        """Of two ranks whose calls differ and who wait, the later finds the other's note."""
+        for peer in set(self._gloo.awaited.values()):
+            theirs = Whereabouts(*json.loads(self._store.get(self._keys[peer])))
+            pair = dict(sorted({self._rank: own, peer: theirs}.items()))
+            if difference := first_mismatch({rank: each.calls for rank, each in pair.items()}):
+                places = [f"  rank {rank}: at {each.line}" for rank, each in pair.items()]
+                self._store.set("purescale/mismatch", "\n".join([difference, *places]))
+                self._gloo.hang_up(peer)
+
+    def _report_gpu_wait(self, own: Whereabouts) -> None:
+        """A host that waits for NCCL cannot be made to raise. torch ends its process a little later."""
+        is_on_nccl = self.nccl_device and own.awaits and not self._awaited()[1]
+        if is_on_nccl and own.idle_seconds > self._timeout and self._store.add("purescale/said", 1) == 1:
+            text = _explanation(self.everyone(), self._timeout)
+            print(f"Rank {self._rank} has waited {self._timeout:g} s for its GPU.\n{text}", file=sys.stderr)
 
 
 def _stack_of(thread: int) -> traceback.StackSummary:
