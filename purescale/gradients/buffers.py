@@ -53,8 +53,11 @@ class BufferUpdates:
     def run(self, run: Fn, scope: MicrobatchPass, fn: Fn, x: Any) -> tuple[Any, Fn]:
         if scope.has_local_statistics or scope.batch is not self._batch:
             self._start, self._batch, self._is_written = self.latest, scope.batch, False
-        # A loss of the user's own may write to them in place.
-        start, written = cloned(self._start) if scope.batch.count > 1 else self._start, []
+        # A loss of the user's own may write to them in place, and may have to run on them again.
+        start, written = (
+            cloned(self._start) if scope.batch.count * self._call.backend.size > 1 else self._start,
+            [],
+        )
 
         def output(x: Any) -> Any:
             y, buffers = self._paired(fn(start, x))

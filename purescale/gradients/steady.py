@@ -33,8 +33,8 @@ class _LastCall:
     phases: list[tuple[Phase, list[Transfer]]] = field(default_factory=list)
     needless: list[set[int]] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
-    missing: tuple[frozenset[str], frozenset[str]] | None = None
-    """The parameters that this rank did not reach, and those that none did."""
+    missing: Answer = Answer(None, None)  # noqa: RUF009
+    """The parameters that this rank did not reach and whether it went astray, and those that none reached."""
     has_communicated: bool = False
     """Whether the loss has ever called a collective, which a rank cannot do without running it."""
     pause: int = 1
@@ -99,15 +99,13 @@ class CallPath:
         if self._session is None or (self._differentiates and self._session.reducer.open_stages):
             return PathVote()  # It is not the call's last.
         order, reach, last = self._session.order, self._session.reach, self._last
-        self._missing = frozenset(reach.missing)
-        is_alike = last.missing is not None and last.missing[0] == self._missing
-        is_astray = reach.is_astray and len(reach.missing) == len(self._space.trainable)
+        self._missing = frozenset(reach.missing), reach.is_astray
         return PathVote(
             is_void=self.is_void,
             has_changed=self._has_changed,
             has_strayed=order.has_strayed,
             has_other_needless=any(needless := order.needless()) and needless != last.needless,
-            has_other_missing=not is_alike or is_astray,
+            has_other_missing=self._missing != last.missing.said,
             has_communicated=self.has_communicated,
             turns=self._space.peers.group.turns,
         )
@@ -132,8 +130,9 @@ class CallPath:
                 sequencer.drop_needless()
         if order.unvoted:
             reach.may_differ = bool(path.has_other_missing)
-        if last.missing is not None and not path.has_other_missing:
-            reach.missing, reach.may_differ = set(last.missing[1]), False
+        if not path.has_other_missing:
+            reach.missing, reach.may_differ = set(last.missing.heard), False
+            reach.is_complete |= self._space.has_reached
         last.has_communicated |= bool(path.has_communicated)
 
     def remember(self) -> None:
@@ -141,7 +140,7 @@ class CallPath:
         assert self._session is not None
         last, session = self._last, self._session
         last.phases, last.needless = session.order.plans(), session.order.needless()
-        last.answers, last.missing = self._answers, (self._missing, frozenset(session.reach.missing))
+        last.answers, last.missing = self._answers, Answer(self._missing, frozenset(session.reach.missing))
         last.pause = max(self._pause - 1, 0)
 
     def _previous(self) -> Answer | None:

@@ -24,7 +24,7 @@ class Reach:
         self.may_differ = False
         """Whether some peer is missing any."""
         self.is_complete = False
-        """Whether the ranks already know that all of them have reached everything."""
+        """Whether the ranks already know what they have reached, and that it is something."""
 
     def note(self, loss: Tensor) -> None:
         """A loss is to be differentiated. If it reaches no weight, is that a slip or a skipped batch?

@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "synchronise", "_wait"}
+WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "synchronise"}
+WAITS |= {"_wait", "arrive"}
 # Files whose waits are all between hosts, which the CPU tests hold.
 HOSTS_ONLY = [
     "shared_memory/",
@@ -25,13 +26,15 @@ HOSTS_ONLY = [
 BETWEEN_HOSTS = [
     "(vote",
     "vote.start(",
-    *(f'label="{label}' for label in ("agreement", "barrier", "object", "group counts", "key", "paths")),
+    "_unread",
+    *(f'label="{label}' for label in ("agreement", "barrier", "object", "group counts", "key", "failures")),
 ]
 KEEP_ALIVES = [
     ("trees/devices.py", "torch.empty_like(x, pin_memory=True).copy_(x)", "x"),
     ("zero/all_gather.py", "Handle(start().wait, buffer.device)", "start()"),
+    ("zero/session.py", "arrivals[key]()", "pass"),
 ]
-QUICKEST_FIRST = [f"tests/gpu/test_{name}.py" for name in ("offload", "streams", "syncs", "law")]
+QUICKEST_FIRST = [f"tests/gpu/test_{name}.py" for name in ("steady", "offload", "streams", "syncs", "law")]
 
 
 def removals():

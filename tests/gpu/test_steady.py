@@ -1,13 +1,15 @@
-"""A rank that leaves the last call's plan keeps NCCL's order of transfers, and that of the streams."""
+"""A rank that parts from the last call's path keeps NCCL's order of transfers, and that of the streams."""
 
+import itertools
 from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 import purescale as ps
 from tests.gpu.helpers import launch
-from tests.gradients.test_steady import check_steps
+from tests.gradients.test_steady import check_pipeline, check_steps
 from tests.planning.jobs import LAYOUTS, train
 
 pytestmark = pytest.mark.gpu
@@ -17,6 +19,47 @@ def test_ranks_part_in_a_steady_loop():
     usual = [("012", 4)] * 2
     steps = [usual, usual, [("012", 4), ("3210", 3)], usual, usual, usual, [("012", 4), ("012", 1)]]
     check_steps(steps, {"data": 2}, {"zero": 3}, 2, launch=lambda fn, ranks: launch(fn, how="nccl"))
+
+
+def test_a_pipeline_parts_in_a_steady_loop():
+    steps = [[("01", 4)]] * 3 + [[("01!", 4)]] + [[("01", 4)]] * 3
+    check_pipeline(steps, 0, launch=lambda fn, ranks: launch(fn, how="nccl"))
+
+
+class Reader(nn.Module):
+    """Each unit's weights are first read in another way: by a stock layer, by other code, and by the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.stock, self.looked_up, self.outside = (nn.Linear(3, 3) for _ in range(3))
+
+    def forward(self, x):
+        return self.stock(x) @ self.looked_up.weight
+
+
+def test_weights_that_are_on_their_way_are_waited_for_however_they_are_read():
+    module, x = Reader(), torch.ones(2, 3)
+
+    def run(backend):
+        apply, params = ps.functional(module)
+        params = ps.shard(params, backend, zero=1, units=nn.Linear, bucket_bytes=1)
+        grad_fn = ps.value_and_grad(lambda p, x: (apply(p, x) @ p["outside.weight"]).mean(), backend)
+        return [grad_fn(params, x)[0] for _ in range(3)]
+
+    torch.testing.assert_close(launch(run, how="nccl")[0], [(module(x) @ module.outside.weight).mean()] * 3)
+
+
+def test_steady_steps_that_only_the_gpus_know_to_skip():
+    def run(backend):
+        params, opt = ps.shard({"w": torch.ones(2)}, backend), ps.optim.sgd(1.0)
+        grad_fn, state = ps.value_and_grad(lambda p, x: (p["w"] * x).mean(), backend), opt.init(params)
+        for is_known, value in itertools.product([True, False], [2.0, 2.0, torch.inf, 2.0]):
+            grads = grad_fn(params, torch.full([1, 2], value))[1]
+            finite = ps.all_finite(grads, backend)
+            params, state = ps.step(opt, params, state, grads, backend, when=finite if is_known else ~~finite)
+        return ps.unshard(params, backend)["w"].tolist()
+
+    assert launch(run, how="nccl") == [[-5.0, -5.0]] * 2
 
 
 def test_a_dry_run_leaves_the_gpu_alone():

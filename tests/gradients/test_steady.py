@@ -164,6 +164,20 @@ def test_batch_norm_and_its_buffers(options, change):
     assert results[1][-1] == results[-1][-1] == ["end of call"]
 
 
+def test_buffers_that_are_written_in_place_count_a_call_that_runs_twice_once():
+    def loss_fn(params, buffers, x):
+        return model(params, x, "0").mean(), {"calls": buffers["calls"].add_(1)}
+
+    def run(backend):
+        params, buffers = ps.shard(TREE, backend), {"calls": torch.zeros(())}
+        grad_fn = ps.value_and_grad(loss_fn, backend)
+        for rows in 4, 4, 4 * (1 - backend.rank):
+            *_, buffers = grad_fn(params, X[:rows], buffers=buffers)
+        return buffers["calls"].item()
+
+    assert simulate(run, 2) == [3, 3]
+
+
 def check_pipeline(steps, zero, communicates=False, launch=simulate):
     """Each step has each replica's path and rows. On a path of "!", the first stage hands on more."""
 
