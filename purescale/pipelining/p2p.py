@@ -149,7 +149,7 @@ class P2P:
         label = f"{kind} {number} of stage {stage}"
         # What goes to every device is not worth a NCCL communicator for each pair.
         send = partial(self.pipe.group.transfer, own_stream=kind in ("activation", "gradient"))
-        parts = (host, f"description of {label}"), (payload, label)
+        parts = (host, f"{label}, its description"), (payload, label)
         return [send(x, source, destination, label=name) for x, name in parts if x.numel()]
 
     def _route(self, transfer: SendRecv) -> deque[tuple[int, ...]]:

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import purescale as ps
 from purescale.comm.group import DONE, Group
+from purescale.zero.ordering import CallOrder
 from tests.gradients.helpers import each_level
 from tests.helpers import simulate
 
@@ -24,10 +25,10 @@ def model(params, x, *, fails_at=None):
     return x
 
 
-def fail_then_retry(backend, fails_at, run_empty=False, **level):
+def fail_then_retry(backend, fails_at, **level):
     params, x = ps.shard(TREE, backend, **level), X.chunk(2)[backend.rank]
     loss_fn = lambda p, batch: model(p, batch[0], fails_at=batch[1]).mean()  # noqa: E731
-    grad_fn = ps.value_and_grad(loss_fn, backend, run_empty=run_empty)
+    grad_fn = ps.value_and_grad(loss_fn, backend)
     grad_fn(params, (x, None))
     if fails_at is not None:
         with suppress(MemoryError):
@@ -52,8 +53,9 @@ def test_ranks_out_of_step_raise_even_if_the_transport_cannot_tell(monkeypatch):
 
     monkeypatch.setattr(Group, "all_gather", unchecked)
     monkeypatch.setattr(Group, "all_reduce", without_first_vote)
-    with pytest.raises(ps.CollectiveError, match="out of step"):
-        simulate(lambda backend: fail_then_retry(backend, [None, 1][backend.rank], run_empty=True), 2)
+    with monkeypatch.context() as patch, pytest.raises(ps.CollectiveError, match="out of step"):
+        patch.setattr(CallOrder, "expect", lambda *_: None)  # As in a call that is not steady.
+        simulate(lambda backend: fail_then_retry(backend, [None, 1][backend.rank]), 2)
 
     def steady_calls_that_differ(backend):
         params = ps.shard(TREE, backend)

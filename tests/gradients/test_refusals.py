@@ -171,7 +171,7 @@ def test_aux_whose_structure_changes_on_one_rank():
 
 
 @pytest.mark.parametrize("kind", ["value_and_grad", "1f1b"])
-def test_a_steady_call_votes_at_its_end_and_a_pipeline_also_on_its_batch(kind):
+def test_a_steady_call_votes_only_at_its_end(kind):
     def run(backend):
         params = {"a": t(2), "tied": t(5)}
         if kind == "1f1b":
@@ -190,7 +190,7 @@ def test_a_steady_call_votes_at_its_end_and_a_pipeline_also_on_its_batch(kind):
         events = [e for e in backend.record[start:] if e.phase == "start" and e.kind != "exchange"]
         return [e.label for e in events if not e.label.startswith(("loss", "reduce"))]
 
-    assert simulate(run, 2) == [["microbatches"] * (kind == "1f1b") + ["end of call"]] * 2
+    assert simulate(run, 2) == [["end of call"]] * 2
 
 
 @pytest.mark.parametrize("schedule", [None, "1f1b"])

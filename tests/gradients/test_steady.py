@@ -49,8 +49,9 @@ def model(params, x, path):
 
 def votes(calls):
     """The waits of a GPU's host. What was sent before a vote has no host to wait for after it."""
-    waits = [call.label for call in calls if call.phase == "wait" and not call.label.startswith(ON_DEVICE)]
-    while waits and waits[-1].startswith("description") and "end of call" in waits:
+    waits = [call.label for call in calls if call.phase == "wait"]
+    waits = [label for label in waits if label.endswith("description") or not label.startswith(ON_DEVICE)]
+    while waits and waits[-1].endswith("description") and "end of call" in waits:
         waits.pop()
     return waits
 

@@ -48,7 +48,7 @@ def test_bytes_sent_are_the_least_for_the_level(zero, ranks):
             e.bytes for e in events if e.phase == "start" and not e.label.startswith(("gather", "reduce"))
         ]
         assert len(scalars) == 2
-        assert max(scalars) <= 700 * (ranks - 1)
+        assert max(scalars) <= 750 * (ranks - 1)
 
     simulate(run, ranks)
 

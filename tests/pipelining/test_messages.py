@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -164,9 +164,11 @@ def test_a_pickle_that_nobody_asked_for_is_refused(kind, has_aux, is_split, is_t
 
     def run(backend):
         p2p, transfer = P2P(backend, stages, has_aux=has_aux), SendRecv((kind, 1, 0), 0, 1)
+        p2p.begin(path := Mock(assumes=False, is_void=False), False, None)
         p2p.start(transfer, None if backend.rank else message_of(Box(7)))
         message = p2p.wait(transfer)
         p2p.drain()
+        assert not path.is_void
         return message and message.value().value
 
     if is_taken:
