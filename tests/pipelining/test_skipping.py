@@ -125,6 +125,18 @@ def test_a_skipped_layer_adds_nothing_to_what_is_sent():
         assert len(x[-1]) == 1
 
 
+def test_a_path_that_a_counter_decides_is_refused():
+    counter = itertools.count()
+
+    class Counting(Tower):
+        def forward(self, x):
+            skipped = next(counter) % 2
+            return super().forward(x, lambda number: number != skipped)
+
+    with pytest.raises(ValueError, match="took another path than in the stage before"):
+        ps.split(Counting(nn.Linear(3, 3) for _ in range(3)).double(), at="2", example=X)
+
+
 def test_wav2vec2_with_layerdrop_and_specaugment():
     settings = {"num_hidden_layers": 3, "layerdrop": 0.5, "mask_time_prob": 0.3, "mask_time_length": 2}
     model = hf.Wav2Vec2ForSequenceClassification(hf.Wav2Vec2Config(**WAVES | settings)).double()
