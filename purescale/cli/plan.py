@@ -95,7 +95,12 @@ def model_of(source: str, length: int) -> "TracedModel":
         raise ValueError(f"{source} is not the config of a causal language model: {cause}") from None
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
     tokens = torch.ones(1, length, dtype=torch.long)
-    return TracedModel(model, tokens, "cuda", experts=r".*\.experts" if has_experts else None)
+    traced = TracedModel(model, tokens, "cuda", experts=r".*\.experts" if has_experts else None)
+    try:
+        _ = traced.plain
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(f"the model does not run on rows of {length:,} tokens: {error}") from None
+    return traced
 
 
 def search_of(flags: Namespace, traced: "TracedModel") -> "Search":

@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -92,9 +92,6 @@ class Cluster:
     def measure(cls, backend: Backend) -> "Cluster":
         """Time a few kernels and transfers on these ranks. Every rank calls it, and gets the same figures."""
         is_gpu, hosts = backend.device.type == "cuda", all_gather_json(backend.group, socket.gethostname())
-        width, dtype = (8192, torch.bfloat16) if is_gpu else (768, torch.float32)
-        ones = torch.ones(16, width, width, dtype=dtype, device=backend.device)
-        heads, tiny = ones[:1].view(1, -1, width, 128), ones[0, 0, :8].clone().requires_grad_()
         local = math.gcd(*map(hosts.count, hosts))
         mesh = backend.mesh(replica=backend.size // local, data=local)
 
@@ -109,9 +106,15 @@ class Cluster:
             return float(np.median(np.max(all_gather_json(backend.group, times), axis=0)))
 
         def bandwidth(ranks: Backend) -> float:
-            sent = 2 * ones.nbytes * (1 - 1 / ranks.size)
-            return sent / seconds(lambda: ranks.group.all_reduce(ones.view(-1), "max").wait()) or math.inf
+            sent = 2 * large.nbytes * (1 - 1 / ranks.size)
+            return sent / seconds(lambda: ranks.group.all_reduce(large.view(-1)).wait()) or math.inf
 
+        zeros = partial(torch.zeros, dtype=torch.bfloat16 if is_gpu else torch.float32, device=backend.device)
+        for width in (768, 1536, 3072, 6144):  # Large enough to fill a GPU, and quick on a CPU.
+            if (product := seconds(partial(torch.mm, *zeros(2, width, width)))) > 1e-3:
+                break
+        large, tiny = zeros(16, width, width), zeros(8, requires_grad=True)
+        heads = large[:1].view(1, -1, width, 128)
         host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / local
         memory = torch.cuda.get_device_properties(backend.device).total_memory if is_gpu else host_bytes
         attend = F.scaled_dot_product_attention
@@ -119,9 +122,9 @@ class Cluster:
             devices=backend.size,
             devices_per_node=local,
             memory_bytes=min(all_gather_json(backend.group, memory)),
-            flops=2 * width**3 / seconds(lambda: ones[0] @ ones[1]),
+            flops=2 * width**3 / product,
             attention_flops=2 * width**3 / seconds(lambda: attend(heads, heads, heads, is_causal=True)),
-            memory_bandwidth=1.5 * ones.nbytes / seconds(lambda: ones[:8] + ones[8:]),
+            memory_bandwidth=1.5 * large.nbytes / seconds(lambda: large[:8] + large[8:]),
             link_bandwidth=bandwidth(mesh["data"]),
             network_bandwidth=local * bandwidth(mesh["replica"]),
             overlap=cls.overlap * is_gpu,  # A CPU rank copies its transfers itself.

@@ -24,8 +24,9 @@ _COUNTED_AS = {
 }
 FILLED = {_aten.ones_like, _aten.full_like, _aten.new_ones, _aten.new_full}
 """These read only their argument's shape."""
-# torch has none for these.
+# torch has none for these, or one for bfloat16 alone.
 _META_KERNELS: dict[Any, Callable[..., Any]] = {
+    _aten._grouped_mm: lambda a, b, *rest: _aten._grouped_mm(a.bfloat16(), b.bfloat16(), *rest).to(a.dtype),
     _aten._fused_sgd_: lambda *_, **__: None,
     _aten.batch_norm_update_stats: lambda x, *_: (x.new_empty(x.size(1)), x.new_empty(x.size(1))),
 }
@@ -102,6 +103,8 @@ def infer(operator: Any, names: tuple[str, ...], arguments: Any, default_dtype: 
 
 
 def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    if operator.overloadpacket is _aten._grouped_mm:
+        return int(2 * args[0].numel() * args[1].size(-1))
     packet, used = _COUNTED_AS.get(operator.overloadpacket, (operator.overloadpacket, None))
     options = {} if used else {name: x for name, x in kwargs.items() if name != "out"}
     return flop_registry[packet](*args[:used], **options, out_val=result) if packet in flop_registry else 0
