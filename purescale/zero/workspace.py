@@ -12,7 +12,7 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.layout.axes import REDUCE_AXES, ROW_AXES, STAGE_AXES
 from purescale.layout.layout import ShardLayout
-from purescale.sharding.mesh import along, require_fit
+from purescale.sharding.mesh import along, require_fit, require_same_layout
 from purescale.zero.offload import OffloadStreams
 from purescale.zero.ordering import Transfer
 from purescale.zero.pool import Pool
@@ -72,6 +72,8 @@ class Workspace:
         backends = [
             require_fit(x, backend if x.size("pipe") > 1 else ranks(STAGE_AXES)) for x in self.layouts
         ]
+        for other, among in zip(others, backends[1:], strict=True):
+            require_same_layout(other, among)  # A rank may have been given other trees than its peers.
         read = [x.buckets if all_stages else x.held for x in self.layouts]
         self.tree_of = [tree for tree, buckets in enumerate(read) for _ in buckets]
         self.indices = [range(*ends) for ends in pairwise(accumulate(map(len, read), initial=0))]

@@ -44,7 +44,7 @@ def whole(grads, backend):
 
 
 LEVELS = [None, *({"zero": zero} for zero in range(4)), {"offload": True}]
-QUICK = [(0, 4), (1, 4), (4, 4), (4, 2), (3, 5), (5, 1), (4, 0)]
+QUICK = [(0, 4), (4, 4), (4, 2), (3, 5)]
 PAIRS = [
     pytest.param(a, b, marks=() if (i, j) in QUICK else pytest.mark.exhaustive, id=f"{a}-{b}")
     for i, a in enumerate(LEVELS)
@@ -83,7 +83,7 @@ def test_on_processes():
     check_teaching(ps.launch(teach_and_criticise, {"zero": 1}, {"zero": 3}, ranks=2)[0])
 
 
-@pytest.mark.parametrize("zero", [0, pytest.param(2, marks=pytest.mark.exhaustive), 3])
+@pytest.mark.parametrize("zero", [0, *(pytest.param(zero, marks=pytest.mark.exhaustive) for zero in (2, 3))])
 def test_ranks_take_other_paths_or_have_no_rows(zero):
     # Each step has the block that each rank skips, or "all" of the critic, or "rows".
     steps = [(0, 0, 0)] * 3 + [(0, 1, "all"), ("rows", 2, 0)] + [(0, "all", 0)] * 5 + [(1, None, "rows")]
@@ -142,6 +142,16 @@ def test_with_weights_takes_trees_by_keyword_and_keeps_the_callers_containers():
     assert_close(simulate(run, 2)[1], (Net(1, blocks=4)(Net(0)(X[1])).detach(), [1]))
 
 
+def test_ranks_pass_the_same_trees():
+    def run(backend):
+        trees = [ps.shard({"w": torch.ones(size)}, backend) for size in (2, 4)]
+        eval_fn = ps.evaluate(lambda params, x, other: other["w"].mean(), backend)
+        with pytest.raises(ValueError, match="ranks disagree about the parameter 'w'"):
+            eval_fn(trees[0], torch.ones(1), trees[backend.rank])
+
+    simulate(run, 2)
+
+
 def test_a_second_model_is_not_written():
     params, other = {"w": torch.ones(2)}, ps.shard({"v": torch.ones(2)}, None)
     grad_fn = ps.value_and_grad(lambda params, x, other: (params["w"] * other["v"].mul_(2)).mean())
@@ -150,7 +160,7 @@ def test_a_second_model_is_not_written():
     assert_close(other.leaves[0], torch.ones(2))
 
 
-@pytest.mark.parametrize("kind", ["1f1b", "zb_h1"])
+@pytest.mark.parametrize("kind", [pytest.param("1f1b", marks=pytest.mark.exhaustive), "zb_h1"])
 def test_in_a_pipeline(kind):
     def run(backend):
         mesh = backend.mesh(pipe=2, data=2)

@@ -13,10 +13,10 @@ from tests.helpers import simulate
 
 CASES = [
     ({"data": 2}, {"zero": 3}),
-    ({"data": 2}, {"zero": 1, "offload": True}),
+    pytest.param({"data": 2}, {"zero": 1, "offload": True}, marks=pytest.mark.exhaustive),
     ({"pipe": 2}, {"zero": 0}),
     ({"pipe": 2, "data": 2}, {"zero": 1}),
-    ({"data": 2, "pipe": 2}, {"zero": 3, "offload": True}),
+    pytest.param({"data": 2, "pipe": 2}, {"zero": 3, "offload": True}, marks=pytest.mark.exhaustive),
 ]
 
 
