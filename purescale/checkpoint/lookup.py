@@ -25,7 +25,7 @@ from purescale.checkpoint.manifest_parts import is_whole, read_part
 from purescale.checkpoint.regions import Region, as_ranges
 from purescale.checkpoint.storage import Place
 from purescale.comm import Backend
-from purescale.comm.agreement import on_first_rank
+from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.trees.private import untransformed
 
 _FEW_SLICES = 2
@@ -34,8 +34,8 @@ _FEW_SLICES = 2
 
 def opened_together(kind: type[StepReader], folder: Place, backend: Backend) -> StepReader:
     """Its manifest has all entries, but in full only those that this rank has read."""
-    if backend.size == 1:
-        return kind(folder)
+    if backend.size <= 2:  # Telling the other would cost more than reading it all.
+        return raising_together(backend, lambda: kind(folder), kinds=[Damaged])
     part = read_part(folder, backend.rank, backend.size) if kind is StepReader else None
     own = part and part.manifest
     told = routed({0: part and (part.crc, _outline(part.manifest))}, backend).values()

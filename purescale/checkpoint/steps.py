@@ -152,7 +152,8 @@ def read_step(
     for _ in range(ATTEMPTS):
         steps = _survey(folder, backend)
         if not steps:
-            raise ValueError(f"there is no checkpoint in {folder}")
+            hint = ". A copy of torch's needs its hidden file .metadata" if dcp else ""
+            raise ValueError(f"there is no checkpoint in {folder}{hint}")
         chosen = max(steps) if asked is None else asked
         if chosen not in steps:
             raise ValueError(f"there is no step {chosen} in {folder}, whose newest are {list(steps)[-5:]}")

@@ -51,8 +51,10 @@ def _dispatch_shares(numbers: list[int], outline: Outline, clone: Clone) -> None
     for number in numbers:
         part = clone.snapshot.submodules[number]
         names = [outline.first_name(name) for name in outline.names_within[part.path]]
-        if shares := [name for name in names if clone.tensors[name].shape != outline.shape(name)]:
-            stacks = [name for name in names if outline.shape(name)[:1] == (part.attributes["num_experts"],)]
+        stacks = [name for name in names if outline.shape(name)[:1] == (part.attributes["num_experts"],)]
+        if stacks and (
+            shares := [name for name in names if clone.tensors[name].shape != outline.shape(name)]
+        ):
             weights = {name: clone.tensors[name] for name in (*stacks, *shares)}
             wrap_forward(clone.modules[number], partial(_dispatch, scope.mesh, weights))
 
