@@ -110,9 +110,7 @@ def _weights(
                 raise ValueError(f"{weights[name].source!r} and {source!r} would both be named {name!r}")
             if isinstance(stored, StoredTensor):
                 rounded = stored.dtype.is_floating_point and not is_within(source, "buffers")
-                weights[name] = _ExportedWeight(
-                    name, source, stored, dtype if dtype and rounded else stored.dtype
-                )
+                weights[name] = _ExportedWeight(name, source, stored, (rounded and dtype) or stored.dtype)
     return list(weights.values())
 
 

@@ -85,7 +85,8 @@ def slices_for(
         return np.array([x.region.extent(own_copy(name).shape) for x in own_copy(name).slices]).T
 
     def meeting(name: str, ends: Any) -> Any:
-        stored, region, (starts, stops) = own_copy(name), Region(*ends[:2], as_ranges(ends[2])), extents(name)
+        stored, (starts, stops) = own_copy(name), extents(name)
+        region = Region(ends[0], ends[1], as_ranges(ends[2]))
         start, stop = region.extent(stored.shape)
         near = (stored.slices[index] for index in np.flatnonzero((starts < stop) & (stops > start)))
         met = (x for x in near if x.share == region.share or x.region.overlaps(region, stored.shape))

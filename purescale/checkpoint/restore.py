@@ -25,6 +25,7 @@ from purescale.comm.agreement import raising_together
 from purescale.layout.ownership import empties_like, is_adoptable, release
 from purescale.layout.sharded import Sharded, local_pieces
 from purescale.optim.state import COUNT, LAGS
+from purescale.trees.dry import refuse_in_dry_run
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, ancestors, join, without_wrappers
 
@@ -98,6 +99,7 @@ def restore_from(
     keeps: bool = False,
 ) -> T:
     """`open_step` runs a function on a step's reader. `view` gives its entries the names that `like` uses."""
+    refuse_in_dry_run("reading a checkpoint")
     like, written_to = unpacked(like), False
 
     def fill(reader: StepReader) -> PyTree:
@@ -125,14 +127,16 @@ def as_compiled_here(like: NamedTree, manifest: Manifest) -> View:
     free = {without_wrappers(name): name for name in like.names if name not in manifest.by_name}
 
     def renamed(name: str) -> str:
-        if name in like.names or (
-            without_wrappers(name) != name and without_wrappers(name) in manifest.by_name
-        ):
-            return name
-        return free.get(without_wrappers(name), without_wrappers(name))
+        bare = without_wrappers(name)
+        return name if bare != name and bare in manifest.by_name else free.get(bare, bare)
 
-    entries = tuple(entry._replace(names=tuple(map(renamed, entry.names))) for entry in manifest.entries)
-    return View(replace(manifest, entries=entries), {renamed(x): x for x in manifest.by_name}, {})
+    names = {name: name if name in like.names else renamed(name) for name in manifest.by_name}
+    if any(old != new for old, new in names.items()):
+        entries = (
+            entry._replace(names=tuple(map(names.__getitem__, entry.names))) for entry in manifest.entries
+        )
+        manifest = replace(manifest, entries=tuple(entries))
+    return View(manifest, {new: old for old, new in names.items()}, {})
 
 
 class _Restore:

@@ -66,9 +66,6 @@ class Url:
     def with_name(self, name: str) -> Self:
         return self.parent / name
 
-    def is_symlink(self) -> bool:
-        return False
-
     def call(self, method: str, *args: Any, **options: Any) -> Any:
         with reported(self.shown, self.secrets):
             return getattr(self.fs, method)(self.path, *args, **options)

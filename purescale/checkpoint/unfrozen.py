@@ -20,7 +20,7 @@ _Slots = dict[str, list[tuple[str, tuple[str, ...]]]]
 def unfrozen_moments(like: NamedTree, stored: Mapping[str, Any], prefix: str) -> dict[str, list[str]]:
     """Of the built-in optimizer whose slots' names start with `prefix`: each with its moments' names."""
     slots: _Slots = defaultdict(list)
-    for slot in MOMENTS if prefix + COUNT in stored else ():
+    for slot in MOMENTS if prefix + COUNT in stored and not stored.keys() >= like.claims.keys() else ():
         for name, claim in like.claims.items():
             if is_within(name, prefix + slot) and isinstance(claim.value, StoredTensor):
                 slots[name[len(prefix + slot) + 1 :]].append((slot, claim.names))

@@ -85,7 +85,7 @@ def flatten_state(
             lags = whole_lags(link.read(own, part)[1], backend).numbers()
             count, key, _ = int(own[COUNT]), fields.pop(COUNT).key, fields.pop(LAGS, None)
             counts = {path: count - lags.get(path, 0) for path in counts}
-            if not by_name or getattr(link, "dampening", 0):  # Then a momentum of zero differs from none.
+            if not by_name or getattr(link, "dampening", False):  # Then a momentum of zero differs from none.
                 counts = {path: own for path, own in counts.items() if own}
             for path in counts if link.torch_has_count else ():
                 is_told |= counts[path] == count

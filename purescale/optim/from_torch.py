@@ -1,5 +1,6 @@
 """`from_torch`: a torch.optim optimizer whose state is a pytree, and stays sharded."""
 
+from base64 import b64decode, b64encode
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.comm.collectives import all_gather_json
 from purescale.layout.axes import STAGE_AXES
 from purescale.layout.sharded import Sharded, local_pieces
 from purescale.optim.optimizer import Optimizer, optimizer_of
@@ -143,11 +145,11 @@ def shared(
     if isinstance(params, Sharded):
         layout, peers = params.layout, require_fit(params.layout, peers)
         peers = along(peers, layout, STAGE_AXES) if context.is_staged else peers
-    mine = news, [message for message, _ in errors]
-    heard = [mine] if peers is None or peers.size == 1 else peers.all_gather_object(mine)
+    mine = {path: b64encode(rest).decode() for path, rest in news.items()}, [text for text, _ in errors]
+    heard = [mine] if peers is None or peers.size == 1 else all_gather_json(peers.group, mine)
     if messages := [message for _, theirs in heard for message in theirs]:
         raise ValueError(messages[0]) from (errors[0][1] if errors else None)
-    return {path: rest for theirs, _ in reversed(heard) for path, rest in theirs.items()}
+    return {path: b64decode(rest) for theirs, _ in reversed(heard) for path, rest in theirs.items()}
 
 
 def local_values(tree: PyTree) -> Wholes:

@@ -49,3 +49,9 @@ def test_the_name_that_safetensors_reserves_is_not_exported(tmp_path):
     ps.save(tmp_path, {"params": {"__metadata__": torch.ones(1)}}, None, step=0)
     with pytest.raises(ValueError, match="reserves"):
         ps.checkpoint.export(tmp_path, tmp_path / "model")
+
+
+def test_a_dry_run_refuses_to_read_a_checkpoint(tmp_path):
+    ps.save(tmp_path, {"w": torch.ones(2)}, None, step=0)
+    with pytest.raises(ValueError, match="reading a checkpoint"):
+        ps.dry_run(lambda backend: ps.restore(tmp_path, {"w": torch.ones(2)}, backend), ranks=4)

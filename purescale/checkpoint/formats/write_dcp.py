@@ -31,6 +31,7 @@ from purescale.optim.rates import rate_at
 from purescale.optim.schedulers import ScheduledRate
 from purescale.optim.state import COUNT
 from purescale.sharding.unshard import whole_lags
+from purescale.trees.dry import refuse_in_dry_run
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, walk
 from purescale.trees.params import Params
@@ -63,6 +64,7 @@ def write_dcp(
         >>> tree = {"model": params, "optim": opt.init(params)}
         >>> ps.checkpoint.write_dcp("to-fsdp", tree, None, optimizers={"optim": (opt, params)})
     """
+    refuse_in_dry_run("write_dcp")
     (folder,) = agreed(backend := checked_backend(backend), directory)
     tree = unpacked(tree)
     keys: dict[str, Way] = {}
@@ -131,7 +133,7 @@ def _as_torch_state(
     flat: Any = flatten_state(opt, *form, by_name=True)
     slots = {slot: node for slot, node in walk(state, stop_at=Sharded) if isinstance(node, Sharded)}
     keys: dict[str, Way] = dict.fromkeys(NamedTree({key: {"slots": slots}}).names, ())
-    places = {
+    places: dict[Way, str] = {
         (re.sub("(_whole)?(@.*)?$", "", slot), path): f"{key}.slots.{slot}.{path}"
         for slot, node in slots.items()
         for path in node.layout.outline.paths
