@@ -12,7 +12,7 @@ from purescale.comm import Handle
 from purescale.modules import WeightFiles
 
 PAGE = Path(__file__).with_name("api.md")
-PACKAGES = ("optim", "schedules", "pipelining", "moe", "checkpoint", "planning", "models", "testing")
+PACKAGES = ("optim", "schedules", "pipelining", "spmd", "moe", "checkpoint", "planning", "models", "testing")
 # Users get these from calls, so their constructors are internal.
 UNNAMED = (Handle, WeightFiles)
 RETURNED = (*UNNAMED, ps.Apply, ps.Backend, ps.Sharded, ps.models.Text, ps.pipelining.Pipeline)

@@ -11,7 +11,7 @@ _NAMES = {
     "comm.launch": "connect launch",
     "gradients": "BatchSampler Mean Microbatches Sum evaluate value_and_grad with_weights",
     "hub": "from_pretrained from_safetensors meta_pretrained save_pretrained",
-    "layout": "Sharded",
+    "layout": "Sharded Split",
     "modules": "Apply functional meta_parameters remat",
     "optim": "LossScale all_finite flatten_state predict_weights step unflatten_state",
     "pipelining": "Stage pipeline split",
@@ -20,7 +20,7 @@ _NAMES = {
     "sharding": "global_norm norms random_like shard unshard vdot",
     "trees": "Params",
 }
-_PACKAGES = ("checkpoint", "models", "moe", "optim", "pipelining", "planning", "schedules", "testing")
+_PACKAGES = ("checkpoint", "models", "moe", "optim", "pipelining", "planning", "schedules", "spmd", "testing")
 _HOME = {name: package for package, names in _NAMES.items() for name in names.split()}
 
 __all__ = sorted(_HOME)

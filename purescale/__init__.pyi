@@ -5,6 +5,7 @@ from purescale import optim as optim
 from purescale import pipelining as pipelining
 from purescale import planning as planning
 from purescale import schedules as schedules
+from purescale import spmd as spmd
 from purescale import testing as testing
 from purescale.checkpoint import latest_step as latest_step
 from purescale.checkpoint import restore as restore
@@ -25,6 +26,7 @@ from purescale.hub import from_safetensors as from_safetensors
 from purescale.hub import meta_pretrained as meta_pretrained
 from purescale.hub import save_pretrained as save_pretrained
 from purescale.layout import Sharded as Sharded
+from purescale.layout import Split as Split
 from purescale.modules import Apply as Apply
 from purescale.modules import functional as functional
 from purescale.modules import meta_parameters as meta_parameters

@@ -17,8 +17,9 @@ from purescale.comm.deferred import DeferredChecks
 from purescale.comm.group import Group, Handle, Transfers
 from purescale.comm.scope import needs_peers
 from purescale.comm.stopping import StopRequest
-from purescale.layout.axes import AXES
+from purescale.layout.axes import AXES, ROW_AXES
 from purescale.trees.private import is_transformed, outside_graphs, untransformed
+from purescale.trees.split_value import whole
 
 T = TypeVar("T")
 Rows = Sequence[int] | None
@@ -95,8 +96,8 @@ class Backend:
     def mesh(self, **sizes: int) -> "Backend":
         """The same ranks on named axes, row-major: the last axis has neighbouring ranks.
 
-        Every rank must call this together. Axes are `data`, `replica`, `pipe` and `expert`, and their sizes
-        must multiply to `size`.
+        Every rank must call this together. Axes are `data`, `replica`, `pipe`, `expert`, `tensor` and
+        `context`, and their sizes must multiply to `size`.
         """
         for axis, size in sizes.items():
             if axis not in AXES:
@@ -129,6 +130,11 @@ class Backend:
             self._along[kept] = Backend(self._engine, ranks, {axis: self.axes[axis] for axis in kept})
         return self._along[kept]
 
+    @property
+    def rows(self) -> "Backend":
+        """The ranks that take different rows of the batch. Choose a rank's rows by `rows.rank`."""
+        return self.along(*ROW_AXES) if self.axes else self
+
     def __getitem__(self, axis: str) -> "Backend":
         """The ranks along one axis of this mesh."""
         if axis not in self.axes:
@@ -141,7 +147,7 @@ class Backend:
     def all_reduce(self, x: Tensor, *, op: str = ..., wait: Literal[False]) -> Handle[Tensor]: ...
     def all_reduce(self, x: Tensor, *, op: str = "sum", wait: bool = True) -> Any:
         """The elementwise "sum", "max" or "min" of `x` over the ranks, bitwise the same on each."""
-        _check(x)
+        x = _check(x)
         if op == "sum":
             return _result(collectives.start("all_reduce", self.group, x), wait)
         if op not in ("max", "min"):
@@ -305,7 +311,7 @@ def _check(x: Tensor) -> Tensor:
         raise TypeError(f"Expected a tensor, not {type(x).__name__}: use all_gather_object for other values.")
     if x.layout != torch.strided or x.is_meta:
         raise ValueError("Sparse and meta tensors cannot be communicated: pass a dense tensor with data.")
-    return x
+    return whole(x)
 
 
 def _dim_first(x: Tensor, dim: int) -> Tensor:

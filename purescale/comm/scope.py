@@ -46,6 +46,9 @@ class LossScope(Protocol):
     def among(self, group: Group) -> Group:
         """The group to run a collective in."""
 
+    def transfer(self, send: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`send(x)`, for a collective among ranks that have the same rows."""
+
     def communicate(self, call: Callable[[], T]) -> T:
         """Make any other call that may need the other ranks. A rerun is given the first call's result."""
 

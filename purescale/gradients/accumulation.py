@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from purescale.comm.backend import Backend
 from purescale.comm.scope import refuse
 from purescale.gradients.auxiliary import Auxiliary
 from purescale.gradients.closing import Agreed, ClosingVote, PathVote
@@ -18,6 +17,7 @@ from purescale.gradients.losses.origins import Term
 from purescale.gradients.losses.passes import MicrobatchPass
 from purescale.gradients.mean import Counted, Scalar, Sum, as_float64, divisor_of, terms_of, without_empty_nan
 from purescale.gradients.steady import CallPath
+from purescale.zero.workspace import Workspace
 
 MOST_MEANS = 31
 WRONG_TYPE = "the loss function must return "
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 class LossAccumulator:
     """One call's losses, among the ranks that take different rows. Nothing here waits for the device."""
 
-    rows: Backend
+    space: Workspace
     vote: ClosingVote
     microbatches: int
     has_aux: bool
@@ -59,6 +59,7 @@ class LossAccumulator:
     """Whether its vote is the call's last. A pipeline's last stage has one that others do not take."""
 
     def __post_init__(self) -> None:
+        self.rows = self.space.rows
         self._wide, scale = partial(as_float64, device=self.rows.device), self.loss_scale
         self._scale = None if scale is None else self._wide(getattr(scale, "value", scale))
         self._aux = Auxiliary(self.rows, self.microbatches) if self.has_aux else None
@@ -146,9 +147,12 @@ class LossAccumulator:
 
     def _agree(self, flags: list[int]) -> tuple[Agreed, bool]:
         """Add up the sums and the flags. It also says whether this rank's fit what was assumed of them."""
-        if self.closes_call or self.rows.size == 1:
-            vote = self.vote if self.closes_call else replace(self.vote, path=PathVote)
-            return vote.start(self.rows, flags, self._sums).wait(), True
+        if self.closes_call:
+            if self.space.sharers.rank:  # The first of them speaks for their rows.
+                self._sums.zero_()
+            return self.vote.start(self.space.peers, flags, self._sums).wait(), True
+        if self.rows.size == 1:
+            return replace(self.vote, path=PathVote).start(self.rows, flags, self._sums).wait(), True
         if (last := self.path.assumed()) is None:
             agreed = replace(self.vote, path=PathVote).start(self.rows, flags, self._sums).wait()
             heard = agreed, 0 if self._aux is None else self._aux.summed_size()

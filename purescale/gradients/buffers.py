@@ -22,6 +22,7 @@ from purescale.trees.devices import to_device
 from purescale.trees.dry import IS_DRY
 from purescale.trees.dtypes import dtype_named, name_of
 from purescale.trees.outline import PyTree, cloned, walk
+from purescale.trees.split_value import with_whole_values
 from purescale.zero.lazy_weights import materialise
 
 Fn = Callable[..., Any]
@@ -61,7 +62,7 @@ class BufferUpdates:
 
         def output(x: Any) -> Any:
             y, buffers = self._paired(fn(start, x))
-            written.append(buffers)
+            written.append(with_whole_values(buffers) if self._call.space.mesh else buffers)
             return y
 
         y = run(scope, output, x, output)

@@ -1,23 +1,23 @@
 """One call of a loss over a batch: what `value_and_grad`, `evaluate` and pipelines do around its passes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from itertools import compress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from purescale.comm.backend import Backend
 from purescale.comm.deferred import Verdict
 from purescale.comm.group import CollectiveError
 from purescale.comm.scope import LOSS_SCOPE, refuse, requiring_dispatch
 from purescale.gradients.accumulation import WRONG_TYPE, LossAccumulator, Outcome, verdict_on
 from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch
+from purescale.gradients.batches.same_rows import require_same_rows
 from purescale.gradients.closing import ClosingVote, PathVote
+from purescale.gradients.draws import Draws
 from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass, communicates
 from purescale.gradients.steady import CallPath
 from purescale.layout.sharded import Sharded
@@ -25,10 +25,11 @@ from purescale.modules.autocast import mixed_precision, outside_autocast
 from purescale.modules.empty_batches import allowing_no_rows
 from purescale.trees.devices import outside_inference_mode
 from purescale.trees.dry import note_role
-from purescale.trees.generators import ambient_generators, fold_key, forked, seed_for
+from purescale.trees.generators import ambient_generators, forked
 from purescale.trees.outline import PyTree, tensors_in
 from purescale.trees.private import is_transformed
 from purescale.trees.ranges import named_range
+from purescale.trees.split_value import with_whole_values
 from purescale.zero.graphs import leaves_behind
 from purescale.zero.session import SKIPPED_FUNCTION, Session
 from purescale.zero.workspace import Workspace
@@ -37,7 +38,6 @@ _BACKWARD = {"B": "backward", "I": "backward for inputs", "W": "backward for wei
 _VOID = "some rank did not take the path of its last call, so the call must run again"
 Passes = Callable[["LossCall", Session, CutBatch, bool], tuple[Outcome, PyTree]]
 """Runs all microbatches, backward too if the flag is set, and closes the vote. It gives the new buffers."""
-_fold_key = lru_cache(1024, typed=True)(fold_key)  # Without a key, each call asks for the same.
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Objective:
     has_aux: bool
     run_empty: bool
     cache: LossCache
+    sequence_dim: int
     is_scheduled: bool = False
 
 
@@ -170,18 +171,36 @@ class LossCall:
             "copies": copies,
         }
         options |= {"communicates": self._communicates()}
-        return CutBatch(batch, objective.microbatches, self.backend, last=last, **options)
+        check = self._require_shared if self.space.mesh else None
+        return CutBatch(batch, objective.microbatches, self.backend, check=check, last=last, **options)
+
+    def _require_shared(self, tensors: list[Tensor]) -> None:
+        """The ranks that split values must have one batch, and draw one mask for a whole value."""
+        is_first, dim = "rows" not in self.cache.checked, self.objective.sequence_dim
+        self.cache.checked.add("rows")
+        seeds = [base % 2**63 for base in self.draws.bases]
+        self.draws.bases = require_same_rows(self.space.sharers, tensors, seeds, may_wait=is_first)
+        if (
+            self.space.layout.size("context") > 1
+            and tensors
+            and not any(-x.dim() <= dim < x.dim() for x in tensors)
+        ):
+            raise ValueError(
+                f"the context axis cuts dim {dim}, which no tensor of the batch has: their shapes are "
+                f"{[tuple(x.shape) for x in tensors]}. Pass the dim of the positions as sequence_dim="
+            )
 
     def _communicates(self) -> bool:
         return self.cache.runs_empty or any(map(communicates, self.space.layouts))
 
     def loss_fn(self, session: Session) -> Callable[..., Any]:
         """The objective, for one microbatch, with the call's further arguments."""
-        return self.arguments.bound(self.objective.fn, session, self.backend.device)
+        fn = self.arguments.bound(self.objective.fn, session, self.backend.device)
+        return fn if self.space.mesh is None else lambda *inputs: with_whole_values(fn(*inputs))
 
     def accumulator(self, batch: CutBatch) -> LossAccumulator:
         options = self.objective.has_aux, self.loss_scale, self.true_counts, self.path
-        return LossAccumulator(self.rows, self.vote, batch.count, *options, not self.objective.is_scheduled)
+        return LossAccumulator(self.space, self.vote, batch.count, *options, not self.objective.is_scheduled)
 
     def runs(self, batch: CutBatch, index: int) -> bool:
         """Whether this rank is to call the loss on a microbatch."""
@@ -255,52 +274,3 @@ def _trained_leaves(tree: Any) -> set[Tensor]:
     tensors = [x for x in tensors_in(tree) if x.requires_grad]
     leaves = [x for x in tensors if x.grad_fn is None] + list(leaves_behind(tensors))
     return {x for x in leaves if not issubclass(type(x), nn.Parameter)}
-
-
-class Draws(AbstractContextManager["Draws"]):
-    """Seeds the ambient generators for each pass of a call. As a context, it gives the states back.
-
-    The seeds come from `key`, or else from each generator's next number. That number is used up only if some
-    rank drew from that generator, and then on all ranks, so those that were seeded alike stay alike.
-    """
-
-    def __init__(self, key: int | None, backend: Backend) -> None:
-        # A rank on its own draws as plain PyTorch does.
-        self._generators = [] if key is None and backend.size == 1 else ambient_generators(backend.device)
-        self._states = [generator.get_state() for generator in self._generators]
-        # NumPy and torch have the same algorithm, so each generator's seeds have a mask of their own.
-        self._masks = [x.draw() if key is None else seed_for(x, 0) for x in self._generators]
-        self._key, self._drawn = (0, [False] * len(self._generators)) if key is None else (key, [])
-        self._seeds: list[int] = []
-
-    def __exit__(self, *_: object) -> None:
-        self.restore()
-
-    def seed(self, *place: int | str) -> None:
-        self.drawn()
-        self._states = self._states or [generator.get_state() for generator in self._generators]
-        self._seeds = [_fold_key(self._key, *place) ^ mask for mask in self._masks]
-        for generator, seed in zip(self._generators, self._seeds, strict=True):
-            generator.seed(seed)
-
-    def drawn(self) -> list[bool]:
-        """Which generators were drawn from so far, unless there is a key. Ask only between passes."""
-        for at, seed in enumerate(self._seeds[: len(self._drawn)]):
-            if not self._drawn[at]:
-                following = (generator := self._generators[at]).draw()
-                generator.seed(seed)
-                self._drawn[at] = following != generator.draw()
-        self._seeds = []
-        return self._drawn
-
-    def restore(self) -> None:
-        """Come back to the caller's states, for code of the caller's own."""
-        self.drawn()
-        for generator, state in zip(self._generators, self._states, strict=False):
-            generator.set_state(state)
-        self._states = []
-
-    def use_up(self, drawn: Sequence[int]) -> None:
-        """After the call, move on the generators that any rank has drawn from."""
-        for generator in compress(self._generators, drawn):
-            generator.draw()

@@ -29,6 +29,7 @@ class _LossOptions(TypedDict, total=False):
     microbatches: int
     run_empty: bool
     local_statistics: bool
+    sequence_dim: int
 
 
 class _GradientOptions(TypedDict, total=False):
@@ -52,6 +53,7 @@ def value_and_grad(
     has_aux: bool = False,
     run_empty: bool = False,
     local_statistics: bool = False,
+    sequence_dim: int = 1,
 ) -> "GradFn[Any]":
     """Make `grad_fn(params, batch, *args, key=None, loss_scale=None, buffers=None) -> loss, grads`.
 
@@ -77,13 +79,17 @@ def value_and_grad(
             a `moe.Layer` or an `expert` axis it always is.
         local_statistics: Let each microbatch of each rank have its own statistics of the batch, such as batch
             norm's and the experts' balancing loss, as under DistributedDataParallel.
+        sequence_dim: The dim of the batch's positions, along which the `context` and `tensor` axes cut
+            activations. It decides only speed and memory.
 
     Example:
         >>> grad_fn = ps.value_and_grad(lambda params, x: (params["w"] * x).mean(), microbatches=2)
         >>> grad_fn({"w": torch.tensor(3.0)}, torch.tensor([1.0, 2.0, 6.0]))
         (tensor(9.), {'w': tensor(3.)})
     """
-    objective = Objective(loss_fn, microbatches, has_aux, run_empty, LossCache(local_statistics))
+    objective = Objective(
+        loss_fn, microbatches, has_aux, run_empty, LossCache(local_statistics), sequence_dim
+    )
     return GradFn("value_and_grad", objective, backend)
 
 
@@ -103,6 +109,7 @@ def evaluate(
     has_aux: bool = False,
     run_empty: bool = False,
     local_statistics: bool = False,
+    sequence_dim: int = 1,
 ) -> "EvalFn[Any]":
     """Make `eval_fn(params, batch, *args, key=None, buffers=None) -> loss`, which takes no gradients.
 
@@ -111,13 +118,15 @@ def evaluate(
         >>> eval_fn({"w": torch.tensor(3.0)}, torch.tensor([1.0, 2.0, 6.0]))
         tensor(9.)
     """
-    objective = Objective(loss_fn, microbatches, has_aux, run_empty, LossCache(local_statistics))
+    objective = Objective(
+        loss_fn, microbatches, has_aux, run_empty, LossCache(local_statistics), sequence_dim
+    )
     return EvalFn("evaluate", objective, backend)
 
 
 class _OverBatch(OfWeights):
     def __init__(self, name: str, objective: Objective, backend: Backend | None) -> None:
-        super().__init__(name, objective.fn, backend)
+        super().__init__(name, objective.fn, backend, sequence_dim=objective.sequence_dim)
         require_count(objective.microbatches)
         self._objective = objective
 

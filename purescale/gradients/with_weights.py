@@ -7,11 +7,12 @@ import optree
 import torch
 from torch import Tensor
 
-from purescale.comm.agreement import Difference, require_same
+from purescale.comm.agreement import Difference, raising_together, require_same
 from purescale.comm.backend import Backend
 from purescale.comm.scope import LOSS_SCOPE, needs_peers, refuse, requiring_dispatch
 from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch
+from purescale.gradients.batches.same_rows import require_same_rows
 from purescale.gradients.calls import calling
 from purescale.gradients.closing import ClosingVote
 from purescale.gradients.losses.passes import LossCache, MicrobatchPass
@@ -21,7 +22,10 @@ from purescale.layout.sharded import Sharded, bucket_leaves
 from purescale.layout.unreached import as_gradients, unmarked, unused_in
 from purescale.modules.autocast import mixed_precision, outside_autocast
 from purescale.sharding.mesh import along, axes_of, lone_backend, require_fit, require_same_layout
+from purescale.trees.generators import ambient_generators, seeded
 from purescale.trees.outline import Outline, PyTree, outline_of
+from purescale.trees.split_value import with_whole_values
+from purescale.trees.templates import Survey
 from purescale.zero.lazy_weights import materialise
 from purescale.zero.session import Session
 from purescale.zero.workspace import Workspace
@@ -33,7 +37,7 @@ R = TypeVar("R")
 class OfWeights:
     """What the function called `name` makes of `fn`. It keeps the last few layouts' workspaces."""
 
-    def __init__(self, name: str, fn: Callable[..., Any], backend: Backend | None, **options: bool) -> None:
+    def __init__(self, name: str, fn: Callable[..., Any], backend: Backend | None, **options: Any) -> None:
         """`options` are those of a `Workspace`."""
         if not callable(fn) or not isinstance(backend, Backend | None):
             found = f"{type(fn).__name__} and {type(backend).__name__}"
@@ -162,10 +166,11 @@ class WithWeights(OfWeights):
             scope.mesh = backend
             dispatch = requiring_dispatch(layout.size("expert") > 1)
             autocast = mixed_precision(layout.precision, backend.device)
-            with autocast, session.phase(None), scope.forward(()), dispatch:
+            draws = seeded(_shared_seed(space, (args, kwargs)), backend.device)
+            with autocast, session.phase(None), scope.forward(()), dispatch, draws:
                 result = arguments.bound(self._fn, session, backend.device)(session.tree())
                 caller.refuse_lost_gradient(result)
-                result = optree.tree_map(materialise, result)
+                result = optree.tree_map(materialise, with_whole_values(result) if space.mesh else result)
             session.close()
             if not self._options["may_stream"]:
                 space.pool.clear()
@@ -174,3 +179,16 @@ class WithWeights(OfWeights):
         if problem := ClosingVote(problem=scope.problem).start(voters).wait().problem:
             refuse(problem)
         return result
+
+
+def _shared_seed(space: Workspace, inputs: Any) -> int | None:
+    """The ranks that split values must have one input, and sample one token. In a loss they have and do."""
+    if space.mesh is None or LOSS_SCOPE.get() is not None:
+        return None
+    tensors = Survey(
+        inputs, lambda x: isinstance(x, Tensor), opens=lambda x: not isinstance(x, Sharded)
+    ).holes
+    own = [ambient_generators(space.backend.device)[0].draw()]
+    return raising_together(
+        space.backend, lambda: require_same_rows(space.sharers, tensors, own, may_wait=True)
+    )[0]

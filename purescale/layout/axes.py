@@ -19,6 +19,8 @@ class Axis(NamedTuple):
     """Ranks along it run the same stages, so what is not cut over it is copied, and counts once in a norm."""
     in_model: bool = False
     """The model calls collectives over it, so each rank must run the model even on no rows."""
+    splits_values: bool = False
+    """Ranks along it take the same rows, and each computes a part of the model's values."""
 
 
 AXES = {
@@ -26,9 +28,12 @@ AXES = {
     "replica": Axis(takes_rows=True, shards=False, reduces=True, counts_once=True),
     "pipe": Axis(takes_rows=False, shards=False, reduces=False, counts_once=False),
     "expert": Axis(takes_rows=True, shards=True, reduces=True, counts_once=True, in_model=True),
+    "tensor": Axis(takes_rows=False, shards=False, reduces=True, counts_once=True, splits_values=True),
+    "context": Axis(takes_rows=False, shards=True, reduces=True, counts_once=True, splits_values=True),
 }
 
 ROW_AXES = tuple(name for name, axis in AXES.items() if axis.takes_rows)
 SHARD_AXES = tuple(name for name, axis in AXES.items() if axis.shards)
 REDUCE_AXES = tuple(name for name, axis in AXES.items() if axis.reduces)
 STAGE_AXES = tuple(name for name, axis in AXES.items() if axis.counts_once)
+VALUE_AXES = tuple(name for name, axis in AXES.items() if axis.splits_values)

@@ -11,7 +11,7 @@ import torch
 from purescale.layout.axes import AXES, REDUCE_AXES, SHARD_AXES, STAGE_AXES, Mesh
 from purescale.layout.buckets import Bucket, Piece
 from purescale.layout.precision import plan_precision
-from purescale.layout.split import Shape
+from purescale.layout.split import Shape, Split
 from purescale.trees.outline import Outline
 from purescale.trees.params import Precision
 
@@ -42,6 +42,8 @@ class ShardLayout:
     reduce_dtype: torch.dtype | None = None
     offload: bool = False
     prefetch: int = 1
+    tensor_plan: tuple[tuple[str, Split], ...] = ()
+    """The parameters that are split along the tensor axis."""
     _parts: dict[frozenset[str], Part] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @cached_property
@@ -57,8 +59,11 @@ class ShardLayout:
 
     @cached_property
     def share_shapes(self) -> frozenset[tuple[Shape, Shape]]:
-        """Each split parameter's shape, with that of this rank's share."""
-        split = (entry.share for bucket in self.buckets if bucket.split_axes for entry in bucket.entries)
+        """The shape of each parameter of which the model sees only this rank's share, with that share's."""
+        buckets = (
+            bucket for bucket in self.buckets if any(AXES[axis].in_model for axis in bucket.split_axes)
+        )
+        split = (entry.share for bucket in buckets for entry in bucket.entries)
         return frozenset((share.whole, share.shape) for share in split)
 
     @cached_property

@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import torch
 
+from purescale.layout.axes import VALUE_AXES
 from purescale.layout.buckets import Bucket, Entry, FlatBuffer
 from purescale.layout.layout import Placement, ShardLayout
 from purescale.layout.split import Share, Split, share_of, shares_of
@@ -42,6 +43,11 @@ def plan_layout(
     bucket_bytes: int = SMALL_BUCKET_BYTES,
 ) -> ShardLayout:
     """One rank's layout on a mesh whose axes have these sizes. `splits` go by path, and then by axis."""
+    if sizes.get("expert", 1) > 1 and (others := [axis for axis in VALUE_AXES if sizes.get(axis, 1) > 1]):
+        raise ValueError(
+            f"the expert axis does not combine with the {others[0]} axis, since tokens are routed whole. "
+            "Give its ranks to the data axis, which shards experts too"
+        )
     unit_of = assign_units(outline, units)
     stages = {} if placement is None else _stages(outline, placement, sizes.get("pipe", 1))
     devices = () if placement is None else tuple(placement.devices)
@@ -69,7 +75,8 @@ def plan_layout(
             by_position = zip(*(shares[path] for path in paths), strict=True)
             buffers = tuple(_buffer(paths, own, shards) for own in by_position)
             buckets.append(replace(kind, buffers=buffers, position=position))
-    return replace(empty, buckets=tuple(buckets))
+    plan = sorted((path, own["tensor"]) for path, own in (splits or {}).items() if "tensor" in own)
+    return replace(empty, buckets=tuple(buckets), tensor_plan=tuple(plan))
 
 
 def plan_replicated(layout: ShardLayout, values: Mapping[str, torch.Tensor]) -> ShardLayout:
@@ -83,7 +90,7 @@ def plan_replicated(layout: ShardLayout, values: Mapping[str, torch.Tensor]) -> 
             kind = Bucket("", values[path].dtype, values[path].dtype, False, (), bucket.stages)
             kinds[kind][path] = share_of(outline.shape(path))
     buckets = (replace(kind, buffers=(_buffer(own, own.values(), 1),)) for kind, own in kinds.items())
-    return replace(layout, outline=outline, buckets=tuple(buckets), zero=0)
+    return replace(layout, outline=outline, buckets=tuple(buckets), zero=0, tensor_plan=())
 
 
 def expert_splits(

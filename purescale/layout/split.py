@@ -13,11 +13,21 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Split(NamedTuple):
-    """Cut along `dim` as `torch.tensor_split` does, so the size need not divide."""
+    """Cut a parameter along `dim` as `torch.tensor_split` does, so the size need not divide.
+
+    Attributes:
+        parts: How many equal parts a fused matrix has along `dim`, or their sizes. Each is cut on its own.
+
+    Example:
+        >>> def run(backend):
+        ...     plan = {"w": ps.Split(0, parts=2)}
+        ...     return ps.shard({"w": torch.arange(4.0)}, backend.mesh(tensor=2), tensor_plan=plan).leaves
+        >>> ps.launch(run, ranks=2, engine="simulated")
+        [(tensor([0., 2.]),), (tensor([1., 3.]),)]
+    """
 
     dim: int
     parts: int | tuple[int, ...] = 1
-    """For a fused matrix: how many equal parts lie along `dim`, or their sizes. Each is cut on its own."""
 
 
 class Share(NamedTuple):

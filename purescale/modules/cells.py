@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from purescale.modules.writes import written_error
+from purescale.trees.mutation import written_error
 
 
 class Memory:

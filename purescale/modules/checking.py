@@ -13,8 +13,8 @@ from purescale.trees.params import Params
 def weights_of(params: Mapping[str, Tensor], outline: Outline) -> dict[str, Tensor]:
     if isinstance(params, Sharded):
         raise TypeError(
-            "these parameters are sharded. Call apply inside ps.value_and_grad, ps.evaluate or "
-            "ps.with_weights, or on the result of ps.unshard"
+            "these parameters are sharded. Pass them to a function from ps.value_and_grad, ps.evaluate or "
+            "ps.with_weights (a second model as in grad_fn(params, batch, other)), or call ps.unshard"
         )
     if not isinstance(params, Mapping):
         raise TypeError(f"apply takes the parameters first, as a mapping, but got {type(params).__name__}")

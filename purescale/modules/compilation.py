@@ -17,6 +17,8 @@ from purescale.modules.plain_weights import PlainWeights
 from purescale.modules.private import compiler_errors, without_giving_up
 from purescale.modules.remat import recompute, unoptimised
 from purescale.modules.snapshot import Snapshot
+from purescale.spmd.compiling import call_on_parts, holds_split_values
+from purescale.spmd.lowering import NotLowered
 from purescale.trees.outline import Outline, ancestors
 from purescale.trees.private import is_transformed, never_compile
 from purescale.trees.templates import Opaque
@@ -103,9 +105,7 @@ class CompiledModule(Opaque):
             with without_giving_up(self._limit):
                 return self._compiled(forward, args, kwargs)
         except compiler_errors() as error:
-            reason = " ".join(str(getattr(error, "inner_exception", error)).split("\n  Hint")[0].split())[
-                :400
-            ]
+            reason = _reason(error)
             is_break = not hasattr(error, "inner_exception") and self.is_whole
         if is_break and self._may_break:
             self._options, self._compiled = self._options | {"fullgraph": False}, None
@@ -113,6 +113,29 @@ class CompiledModule(Opaque):
         output = forward(*args, **kwargs)  # It keeps the ranks in step, or raises the module's own error.
         refuse(f"{self.name!r} cannot be compiled{' as one graph' if is_break else ''}: {reason}")
         return output
+
+    def call_on_parts(self, forward: Callable[..., Any], tables: Any, args: Any, kwargs: Any) -> Any:
+        """On the tensor and context axes. Eager code must not meet the stand-ins, so there are no pieces."""
+        errors: tuple[type[Exception], ...] = (NotLowered, *compiler_errors())
+        try:
+            with without_giving_up(self._limit):
+                return call_on_parts(_entry(self._kind, None), self._options, tables, forward, args, kwargs)
+        except _Uncompiled:
+            reason = None
+        except errors as error:
+            reason = _reason(error)
+        output = forward(*args, **kwargs)
+        if reason is not None:
+            refuse(f"{self.name!r} cannot be compiled on the tensor and context axes: {reason}")
+        return output
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(getattr(error, "inner_exception", error)).split("\n  Hint")[0].split())[:400]
+
+
+class _Uncompiled(Exception):
+    """The compiler is turned off."""
 
 
 class _InPieces(Exception):
@@ -128,7 +151,7 @@ def _run(
     kwargs: Any,
 ) -> Any:
     # The compiler would leave a checkpoint with a break in it eager.
-    if is_selective and (not compiled.is_whole or _has_no_rows()):
+    if is_selective and (not compiled.is_whole or _has_no_rows() or _is_split(module, args, kwargs)):
         return recompute(
             "selective", module, lambda *a, **k: _call(compiled, module, forward, a, k), args, kwargs
         )
@@ -161,7 +184,12 @@ def _call(
     mode = module.training, torch.is_grad_enabled()
     with weights.lent(compiled.name, may_write=mode not in compiled.reading_modes):
         # A rank with no rows compiles nothing, but gathers and reduces when the others do.
-        output = forward(*args, **kwargs) if _has_no_rows() else compiled.call(forward, args, kwargs)
+        if _has_no_rows():
+            output = forward(*args, **kwargs)
+        elif holds_split_values((tables := weights.tables, args, kwargs)):
+            output = compiled.call_on_parts(forward, tables, args, kwargs)
+        else:
+            output = compiled.call(forward, args, kwargs)
     if weights.was_written or getattr(LOSS_SCOPE.get(), "problem", None):
         compiled.reading_modes.discard(mode)
     else:
@@ -172,18 +200,32 @@ def _call(
 never_compile(_run)
 
 
+def _is_split(module: nn.Module, *inputs: Any) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and holds_split_values(
+        (PlainWeights(module).tables, inputs)
+    )
+
+
 def _has_no_rows() -> bool:
     return not torch.compiler.is_dynamo_compiling() and getattr(LOSS_SCOPE.get(), "row_count", None) == 0
 
 
 @lru_cache(256)
-def _entry(kind: tuple[Any, ...], _options: str) -> Callable[..., Any]:
+def _entry(kind: tuple[Any, ...], options: str | None) -> Callable[..., Any]:
     """The compiler keeps graphs, their limit and the sizes that it has seen by a function's code and name."""
-    code = _call_forward.__code__.replace(co_name=f"{kind[0].__name__}_{next(_NUMBERS)}")
+    code = (_call_forward if options else _trace_forward).__code__.replace(
+        co_name=f"{kind[0].__name__}_{next(_NUMBERS)}"
+    )
     return FunctionType(code, globals())
 
 
 def _call_forward(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _trace_forward(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise _Uncompiled
     return forward(*args, **kwargs)
 
 

@@ -149,7 +149,9 @@ def parameters_of(module: nn.Module) -> Params:
         own.structure.names[own.structure.positions[without_wrappers(name)]]
         for name in huggingface.kept_in_float32(module)
     )
-    structure = replace(own.structure, modules=modules, full_precision=exact)
+    structure = replace(
+        own.structure, modules=modules, full_precision=exact, tensor_styles=huggingface.tensor_styles(module)
+    )
     return Params.tree_unflatten(structure, [p.detach() for p in own.values()])
 
 

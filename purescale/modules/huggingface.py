@@ -20,6 +20,7 @@ from purescale.modules.private import (
     INPUT_GRADIENT_HOOK,
     KEPT_IN_FLOAT32,
     RECORDED_OUTPUTS,
+    TENSOR_PLAN,
     USE_KERNELS,
     comes_from,
     register_outputs,
@@ -133,6 +134,15 @@ def kept_in_float32(module: nn.Module) -> Iterator[str]:
             pattern = re.compile(rf"(?<![^.])({'|'.join(globs).replace('*', '.*')})(?![^.])")
             names = dict(part.named_parameters(remove_duplicate=False))
             yield from (join(path, name) for name in names if pattern.search(name))
+
+
+def tensor_styles(module: nn.Module) -> tuple[tuple[str, str], ...]:
+    """The weights that the module's own tensor plan splits by columns or by rows, with its word for that."""
+    plan = getattr(module, TENSOR_PLAN, None) or {}
+    styles = ((path, plan.get(re.sub(r"\b\d+\b", "*", path), "")) for path, _ in module.named_modules())
+    return tuple(
+        (f"{path}.weight", style) for path, style in styles if re.match("colwise|rowwise", str(style))
+    )
 
 
 def obsolete_names(structure: Structure) -> Callable[[str], bool]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from purescale.modules.batch_norm import has_batch_norm
 from purescale.modules.cloner import Cloner
 from purescale.modules.private import break_graph_if, decided_while_compiling
-from purescale.modules.writes import written_by
+from purescale.trees.mutation import written_by
 from purescale.trees.templates import Opaque
 
 

@@ -15,6 +15,7 @@ from purescale.modules.private import current_saved_tensor_hooks
 from purescale.modules.tables import LazyTable, RoundedTable
 from purescale.modules.weights import Weight, attributes_of, value_of
 from purescale.modules.writes import WROTE_WEIGHT, require_unchanged
+from purescale.spmd.tensor import local_of, with_local
 from purescale.trees.outline import join
 from purescale.trees.private import PARAMETERS, never_compile, write_count
 
@@ -34,7 +35,8 @@ class PlainWeights:
             for name, weight in dict.items(table)
             if weight is not None and weight.layout == torch.strided
         }
-        self._values = {id(weight): value_of(weight) for weight in self._weights.values()}
+        self._wholes = {id(weight): value_of(weight) for weight in self._weights.values()}
+        self._values = {key: local_of(x) for key, x in self._wholes.items()}
         self._lazy = [x for x in self._values.values() if isinstance(x, UnitWeight)]
         self._units = dict.fromkeys(x.place()[0] for x in self._lazy)
         self.was_written = False
@@ -43,6 +45,10 @@ class PlainWeights:
     def spans_units(self) -> bool:
         """Whether they are gathered at different times, or some are another stage's."""
         return len(self._units) > 1 or None in self._units
+
+    @property
+    def tables(self) -> list[dict[str, Any]]:
+        return [state[PARAMETERS] for state in self._states.values()]
 
     @contextmanager
     def lent(self, owner: str, *, may_write: bool) -> Iterator[None]:
@@ -61,9 +67,10 @@ class PlainWeights:
                 hooks = current_saved_tensor_hooks() or (_keep, _kept)
                 stack.enter_context(saved_tensors_hooks(partial(_pack, sources, *hooks), _unpack))
             before = {key: x.detach().clone() for key, x in plain.items()} if may_write else {}
+            shown = {key: with_local(self._wholes[key], x) for key, x in plain.items()}
             for weight in self._weights.values():
                 if isinstance(weight, Weight):
-                    vars(plain[id(weight)]).update(attributes_of(weight))
+                    vars(shown[id(weight)]).update(attributes_of(weight))
             for path, table in self._tables.items():
                 cls = (
                     RoundedTable
@@ -71,11 +78,11 @@ class PlainWeights:
                     else dict
                 )
                 self._states[path][PARAMETERS] = cls(
-                    (name, plain.get(id(x), x)) for name, x in dict.items(table)
+                    (name, shown.get(id(x), x)) for name, x in dict.items(table)
                 )
                 stack.callback(self._states[path].__setitem__, PARAMETERS, table)
             yield
-            is_replaced = may_write and self._keep_replacements(plain)
+            is_replaced = may_write and self._keep_replacements(shown)
         self.was_written = is_replaced or any(map(write_count, plain.values()))
         for path, weight in self._weights.items() if may_write or self.was_written else ():
             problem, after = WROTE_WEIGHT.format(join(owner, path)), plain[id(weight)]

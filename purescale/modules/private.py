@@ -28,6 +28,7 @@ INPUT_GRADIENT_HOOK = "make_inputs_require_grads"
 RECORDED_OUTPUTS = "_can_record_outputs"
 IS_INITIALISED = "_is_hf_initialized"
 IGNORED_ON_LOAD = "_keys_to_ignore_on_load_unexpected"
+TENSOR_PLAN = "_tp_plan"
 KEPT_IN_FLOAT32 = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 # Its public setter also resets kernels that the original model shares.
 USE_KERNELS = "_use_kernels"

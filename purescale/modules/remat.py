@@ -22,6 +22,7 @@ from purescale.modules.remat_func import recompute_transformed
 from purescale.modules.replaying import Replay, modules_run_by_name, survey_arguments, watching_calls
 from purescale.modules.selective import KeptResults, Policy, checked_policy, selective_contexts
 from purescale.modules.snapshot import SMALL, copy_of_attributes
+from purescale.spmd.tensor import forget_gathered
 from purescale.trees.private import is_transformed, never_compile, write_count
 
 P = ParamSpec("P")
@@ -91,6 +92,7 @@ def recompute(
             with buffers.recording(owners, draws, watch_calls=module is None), kept or nullcontext():
                 result = fn(*args, **kwargs)
             draws.require_none_new()
+            forget_gathered(tensors)
             return result
         args, kwargs = template.fill(values[: len(values) - 1])
         with buffers.rewound(), draws.again(), allowing_no_rows(), kept.again() if kept else nullcontext():

@@ -19,6 +19,7 @@ from purescale.modules.lazy import GatheredUnit, UnitWeight
 from purescale.modules.private import is_users_function, node_number
 from purescale.modules.snapshot import Snapshot
 from purescale.modules.weights import value_of
+from purescale.spmd.tensor import local_of
 from purescale.trees.private import never_compile, nodes_made
 from purescale.trees.templates import Opaque, Survey
 
@@ -37,7 +38,7 @@ class UnitBoundaries(Opaque):
     def __call__(self, clone: Clone) -> None:
         members: dict[GatheredUnit, tuple[str, str]] = {}
         for name in clone.snapshot.parameters:
-            if isinstance(weight := clone.tensors[name], UnitWeight):
+            if isinstance(weight := local_of(value_of(clone.tensors[name])), UnitWeight):
                 unit, path = weight.place()
                 if unit is not None and unit not in members:
                     members[unit] = name, path

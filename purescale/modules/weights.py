@@ -22,7 +22,8 @@ from purescale.modules.private import (
     is_view_of,
     swap_contents,
 )
-from purescale.modules.writes import may_write, with_values, written_by
+from purescale.modules.writes import with_values
+from purescale.trees.mutation import may_write, written_by
 from purescale.trees.private import as_plain_tensors, never_compile, run_when_ready
 from purescale.trees.strides import span_of
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.comm.scope import LOSS_SCOPE
-from purescale.layout.axes import ROW_AXES
 from purescale.trees.generators import fold_key
 from purescale.trees.private import outside_graphs
 
@@ -174,7 +173,7 @@ def _rows(backend: Backend) -> Backend:
     """The ranks that take different rows."""
     if not isinstance(backend, Backend):
         raise TypeError(f"A router's second argument is the backend, not {backend!r}: give k by keyword.")
-    return backend.along(*ROW_AXES) if backend.axes else backend
+    return backend.rows
 
 
 def _generator(key: int | torch.Generator, backend: Backend | None, device: torch.device) -> torch.Generator:

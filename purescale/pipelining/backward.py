@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import compress
+from operator import or_
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -21,6 +22,9 @@ from purescale.pipelining.leaves import Deferred, LeafWeights
 from purescale.pipelining.messages import StageMessage
 from purescale.pipelining.serialization import flatten, unflatten
 from purescale.pipelining.weight_gradients import WeightGradient, find_weight_gradients
+from purescale.spmd.aliases import are_aliases
+from purescale.spmd.descriptions import description_of, from_description
+from purescale.spmd.tensor import local_of
 from purescale.trees.outline import PyTree
 from purescale.trees.private import hook_count, leaf_of
 from purescale.zero.graphs import nodes_behind
@@ -64,12 +68,14 @@ class StageGraph:
 
     def input_from(self, message: StageMessage) -> Any:
         tensors = list(message.tensors)
-        self._read_only.append(ReadOnly(compress(tensors, message.is_read_only), _WROTE_INPUT))
         for n, place in enumerate(compress(range(len(tensors)), message.wants_gradient)):
             anchor, receive = self._leaves.session.anchor, partial(self._input_grads.__setitem__, n)
             tensors[place] = _StageInput.apply(anchor, tensors[place].detach, receive)  # type: ignore[no-untyped-call]
         self._inputs = list(compress(tensors, message.wants_gradient))
         self._input_edges = list(map(get_gradient_edge, self._inputs))
+        if (mesh := self._leaves.mesh) is not None and message.shardings:
+            tensors = list(map(partial(from_description, mesh), tensors, message.shardings))
+        self._read_only.append(ReadOnly(compress(tensors, message.is_read_only), _WROTE_INPUT))
         x = unflatten(message.spec, tensors)
         x, notes = x if isinstance(x, _Annotated) else (x, [])
         self.scope.receive(tensors, notes)
@@ -86,14 +92,21 @@ class StageGraph:
         spec, tensors = flatten(output)
         if not is_loss and (notes := notes_on(self.scope, tensors)):
             spec, tensors = flatten(_Annotated(output, notes))
-        tensors = list(map(value_of, tensors))
+        wholes = list(map(value_of, tensors))
+        tensors, shardings = (
+            list(map(local_of, wholes)),
+            list(map(description_of, wholes)) if self._leaves.mesh else (),
+        )
         wants_gradient = list(map(_takes_gradient, tensors))
         self._output_edges = list(map(get_gradient_edge, compress(tensors, wants_gradient)))
         values = list(map(materialise, tensors))
-        shares = sharing(values, [*buffers, *(x for given in self._read_only for x in given.tensors)])
+        shares = sharing(
+            values, [*buffers, *(local_of(x) for given in self._read_only for x in given.tensors)]
+        )
+        shares = list(map(or_, shares, are_aliases(wholes))) if shardings else shares
         is_read_only = [shared or self._leaves.holds(x) for x, shared in zip(tensors, shares, strict=True)]
         self._read_only, self._inputs = [], []
-        return StageMessage(spec, values, wants_gradient, is_read_only)
+        return StageMessage(spec, values, wants_gradient, is_read_only, shardings)
 
     def backward(self, grads: Gradients, *, is_whole: bool) -> Gradients:
         """The input's gradients. Unless `is_whole`, the weights' matrix products wait for `backward_weights`.

@@ -52,7 +52,9 @@ class PipelineBase:
 
     def workspace(self, layout: ShardLayout, *others: ShardLayout) -> Workspace:
         if (key := (layout, *others)) not in self._spaces:
-            self._spaces[key] = Workspace(layout, self.backend, others)
+            self._spaces[key] = Workspace(
+                layout, self.backend, others, sequence_dim=self.objective.sequence_dim
+            )
         return self._spaces[key]
 
     @contextmanager

@@ -120,7 +120,7 @@ class Interpreter:
         runs, message = call.runs(batch, index), VOID
         if is_last and update not in self._accumulators:
             self._accumulators[update] = call.accumulator(batch)
-        with call.forward(leaves.session, leaves.weights.values(), batch, index, stage) as scope:
+        with call.forward(leaves.session, leaves.wholes.values(), batch, index, stage) as scope:
             graph, output, updates = StageGraph(leaves, scope), None, self._updates.get(stage)
             address: Address = "activation", stage, number
             x = graph.input_from(self._messages.pop(address)) if stage else None

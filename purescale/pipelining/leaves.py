@@ -10,12 +10,13 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
-from purescale.layout.layout import ShardLayout
 from purescale.pipelining.aliases import ReadOnly
+from purescale.spmd.tensor import local_of
 from purescale.trees.params import Params
 from purescale.zero.lazy_weights import LazyWeight, guarded
 from purescale.zero.reach import refuse_stray_backward
 from purescale.zero.session import Session
+from purescale.zero.workspace import Workspace
 
 Add: TypeAlias = Callable[..., object]
 """`add(total, *factors)` adds a gradient, in place, to a tensor that is shaped like the weight."""
@@ -30,15 +31,18 @@ _WROTE_FACTOR = (
 class LeafWeights:
     """Each weight is a leaf of its own, so that a backward pass can leave out just some of them."""
 
-    def __init__(self, layout: ShardLayout, weights: Mapping[str, Tensor], session: Session) -> None:
+    def __init__(self, space: Workspace, weights: Mapping[str, Tensor], session: Session) -> None:
         session.wait()
-        self.session, self._outline = session, layout.outline
+        layout, weights = space.layout, {path: local_of(weight) for path, weight in weights.items()}
+        self.session, self.mesh, self._outline = session, space.mesh, layout.outline
         self._entries = {entry.path: entry for bucket in layout.held for entry in bucket.entries}
         self._buckets = {entry.path: n for n, bucket in enumerate(layout.held) for entry in bucket.entries}
         self.weights = {path: weight.detach() for path, weight in weights.items()}
         for path in self.weights.keys() - layout.outline.frozen:
             hook = partial(LeafWeights._take_grad, proxy(self), path)
             self.weights[path].requires_grad_().register_post_accumulate_grad_hook(hook)
+        with torch.enable_grad():
+            self.wholes = {path: space.as_whole(0, path, weight) for path, weight in self.weights.items()}
         self.paths = {id(weight): path for path, weight in self.weights.items()}
         self.may_meet_hooks = False
         """Whether any hook was registered in a forward pass. Looking for them costs time."""
@@ -57,7 +61,7 @@ class LeafWeights:
         if names not in self._named:
             with torch.enable_grad():
                 paths = {name: self._outline.first_name(name) for name in names}
-                weights = {path: guarded(path, self.weights[path]) for path in paths.values()}
+                weights = {path: guarded(path, self.wholes[path]) for path in paths.values()}
             params = Params({name: weights[paths[name]] for name in names})
             self._named[names] = Params.tree_unflatten(self.session.marked(params.structure), params.values())
         return self._named[names]

@@ -27,6 +27,8 @@ class StageMessage(NamedTuple):
     tensors: Sequence[Tensor]
     wants_gradient: Sequence[bool]
     is_read_only: Sequence[bool]
+    shardings: Sequence[Any] = ()
+    """On the tensor and context axes, what each tensor is a part of, if anything."""
 
     def value(self, *, copy: bool = False) -> Any:
         """Users get a copy, as tensors of several types in one payload could be neither saved nor pickled."""
@@ -68,7 +70,7 @@ def encode(message: StageMessage, device: torch.device, room: int) -> tuple[byte
     for target, tensor in zip(_views(places, payload, others), numbers, strict=True):
         target.copy_(tensor)
     text, pickle = (None, message.spec) if isinstance(message.spec, Pickled) else (message.spec, b"")
-    head = to_json([text, len(others), places, tensors, message.wants_gradient, message.is_read_only])
+    head = to_json([text, len(others), places, tensors, *message[2:]])
     return b"".join([head.encode(), b"\n", others, pickle]), payload, sizes[0]
 
 

@@ -39,6 +39,7 @@ def pipeline(
     has_aux: bool = False,
     run_empty: bool = False,
     local_statistics: bool = False,
+    sequence_dim: int = 1,
 ) -> "Pipeline":
     """Put stages on the devices of the `pipe` axis, to run as the schedule says. Every rank calls it.
 
@@ -51,7 +52,7 @@ def pipeline(
         has_aux: Whether `loss_fn` returns `(loss, aux)`. Each loss that is returned is then such a pair.
         run_empty: Run the stages even on a microbatch with no rows, as they must be if they communicate. With
             a `moe.Layer` or an `expert` axis they always are.
-        local_statistics: As for `value_and_grad`.
+        local_statistics, sequence_dim: As for `value_and_grad`.
 
     Raises:
         ValueError: The stages, the schedule and the mesh do not match, or differ between ranks.
@@ -91,7 +92,9 @@ def pipeline(
         ),
     )
     cache = LossCache(local_statistics)
-    objective = Objective(loss_fn, schedule.microbatches, has_aux, run_empty, cache, is_scheduled=True)
+    objective = Objective(
+        loss_fn, schedule.microbatches, has_aux, run_empty, cache, sequence_dim, is_scheduled=True
+    )
     return Pipeline(stages, schedule, objective, backend, P2P(pipe, stages, has_aux=has_aux))
 
 
@@ -191,7 +194,7 @@ class Pipeline(PipelineBase):
 
         def passes(call: LossCall, session: Session, batch: CutBatch, backward: bool) -> tuple[Outcome, Any]:
             (check := SameBatchCheck(call, self.pipe)).note(batch)
-            leaves = dict.fromkeys(self.own_stages, LeafWeights(params.layout, session.weights, session))
+            leaves = dict.fromkeys(self.own_stages, LeafWeights(call.space, session.weights, session))
             interpreter = Interpreter(self, call, leaves, {0: batch}, backward, timer)
             interpreter.run(program if program and backward else self.forward_program)
             new_buffers, outcome = interpreter.shared_buffers(), interpreter.result(0)

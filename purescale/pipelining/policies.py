@@ -157,7 +157,7 @@ class WeightVersions:
             lazy = LazyBuffer(partial(self._held.__getitem__, index), space.backend.device)
             self._buffers.append(lazy)
             weights |= {entry.path: lazy.view(entry.path, entry.view(flat)) for entry in bucket.entries}
-        self.leaves = LeafWeights(space.layout, weights, Session(self.params, space, gathers=False))
+        self.leaves = LeafWeights(space, weights, Session(self.params, space, gathers=False))
 
     def choose_for(self, action: Action) -> None:
         """Hold the version that the policy gives this pass."""

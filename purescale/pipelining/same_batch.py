@@ -1,6 +1,5 @@
 """Making sure that the ranks of a pipeline were given the same batch, wherever its tensors lie."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import optree
@@ -8,14 +7,12 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend, Handle
-from purescale.comm.group import as_bytes
 from purescale.gradients.batches.cutting import CutBatch
+from purescale.gradients.batches.same_rows import checksum_of
 from purescale.gradients.calls import LossCall
 from purescale.gradients.closing import Agreed
 from purescale.trees.devices import to_device
 from purescale.trees.generators import fold_key
-
-_SAMPLED = 1 << 14  # Elements of each tensor.
 
 
 class SameBatchCheck:
@@ -26,7 +23,7 @@ class SameBatchCheck:
 
     def note(self, batch: CutBatch) -> None:
         tensors = [x for _, x in batch.tensors()] if self._pipe.size > 1 else []
-        self._shapes, self._checksum = [[*x.shape] for x in tensors], _checksum(tensors, self._pipe.device)
+        self._shapes, self._checksum = [[*x.shape] for x in tensors], checksum_of(tensors, self._pipe.device)
 
     def vote(self, *flags: int) -> Handle[tuple[Agreed, str | None]]:
         """Start the call's vote. It also says which of the noted batches differ, as far as the hosts know."""
@@ -74,21 +71,3 @@ def _verdict(pair: int) -> str | None:
         f"rank {pair >> 32} and rank {pair % 2**32} are in one pipeline, but were given different "
         "batches. Choose the rows by the position on the other axes, such as mesh['data'].rank"
     )
-
-
-def _checksum(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Of a sample of the values. It is the same on any device, and stays on the host if they all are."""
-    samples = [_sample(x) for x in tensors if x.layout == torch.strided and x.numel()]
-    if not samples:
-        return torch.zeros((), dtype=torch.int64, device="cpu")
-    if not all(sample.is_cpu for sample in samples):
-        samples = [to_device(sample, device) for sample in samples]
-    values = torch.cat(samples)
-    # Scrambled weights, so that swapped rows count. The products may wrap around.
-    weights = torch.arange(1, len(values) + 1, device=values.device) * 0x2545F4914F6CDD1D
-    return (values * (weights ^ (weights >> 29))).sum()
-
-
-def _sample(x: Tensor) -> Tensor:
-    stride = x.numel() // _SAMPLED | 1  # Odd, or it might see only some columns of rows of 2**n.
-    return as_bytes(x.detach().flatten()[::stride].resolve_conj().resolve_neg().contiguous())

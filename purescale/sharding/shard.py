@@ -19,6 +19,7 @@ from purescale.layout.ownership import empty_in_room, empty_pinned
 from purescale.layout.planning import default_bucket_bytes, expert_splits, plan_layout
 from purescale.layout.precision import as_stored
 from purescale.layout.sharded import Sharded, fill
+from purescale.layout.tensor_plan import TensorPlan, tensor_splits
 from purescale.sharding.mesh import along, axes_of, lone_backend, require_same_layout
 from purescale.trees.dry import IS_DRY, note_role
 from purescale.trees.dtypes import cast_in_range
@@ -42,6 +43,7 @@ def shard(
     units: Selector | None = None,
     frozen: Selector | None = None,
     experts: Selector | None = None,
+    tensor_plan: TensorPlan | None = None,
     placement: Placement | None = None,
     init: Init | None = None,
     seed: int = 0,
@@ -67,6 +69,8 @@ def shard(
             children. What is left is the root unit.
         frozen: Parameters that get no gradient or optimizer state, besides those that the module froze.
         experts: Stacked parameters to cut along dim 0 over the mesh's `expert` axis.
+        tensor_plan: For each selector, a `Split` along the mesh's `tensor` axis, or None. Other parameters
+            stay whole, and a bias follows its weight. By default a plan is chosen. Any gives one result.
         placement: A pipeline's `param_placement`. A rank then holds only its own stages.
         init: `init(path, meta_tensor, generator)` returns the whole value of a meta parameter. It is called
             for one at a time, only where needed. The generator depends on `seed` and the path alone.
@@ -111,20 +115,22 @@ def shard(
     if stored.dtypes != outline.dtypes:
         raising_together(backend, partial(_require_in_range, tensors, stored))
         compute_dtype = compute_dtype or param_dtype  # Inputs, buffers and some weights keep their types.
+    splits = {path: {"tensor": split} for path, split in tensor_splits(outline, tensor_plan, axes).items()}
+    splits |= {} if experts is None else expert_splits(outline, experts, axes)
+    transfers = offload or backend.size > axes.get("tensor", 1)
     layout = plan_layout(
         stored,
         axes,
         backend.rank,
         zero=zero,
         units=units,
-        splits=None if experts is None else expert_splits(outline, experts, axes),
+        splits=splits,
         placement=placement,
         compute_dtype=compute_dtype,
         reduce_dtype=reduce_dtype,
         offload=offload,
         prefetch=prefetch,
-        bucket_bytes=bucket_bytes
-        or default_bucket_bytes(backend.device, transfers=backend.size > 1 or offload),
+        bucket_bytes=bucket_bytes or default_bucket_bytes(backend.device, transfers=transfers),
     )
     require_same_layout(layout, backend)
     if offload:

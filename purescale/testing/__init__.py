@@ -2,7 +2,14 @@
 
 from purescale.testing.check_layouts import check_layouts
 from purescale.testing.check_module import check_module
-from purescale.testing.strategies import Layout, layouts, meshes, parameter_trees, synchronous_schedules
+from purescale.testing.strategies import (
+    Layout,
+    layouts,
+    meshes,
+    parameter_trees,
+    synchronous_schedules,
+    tensor_plans,
+)
 
 __all__ = [
     "Layout",
@@ -12,4 +19,5 @@ __all__ = [
     "meshes",
     "parameter_trees",
     "synchronous_schedules",
+    "tensor_plans",
 ]

@@ -51,14 +51,14 @@ def check_layouts(
     Both optimizers are fed the one process's gradients, so a fault is laid at the right door.
 
     Args:
-        loss_fn: As for `value_and_grad`. If it has a parameter named `backend`, it is given each layout's.
+        loss_fn: As for `value_and_grad`. If it has a parameter named `backend`, it is given `mesh.rows`.
         params: Unsharded parameters. In float64, smaller faults show.
         batch: One global batch, used in every step.
         buffers: As for a call of `value_and_grad`'s function.
         has_aux: As for `value_and_grad`. Its Means, Sums and tensors of rows are compared.
         opt: An optimizer to check too, over `steps` steps.
         steps: The number of updates.
-        layouts: By default, five that cover each ZeRO level, microbatches, replicas and offload.
+        layouts: By default, six that cover each ZeRO level, microbatches, offload and the axes.
         units: As for `shard`.
         frozen: As for `shard`.
         tolerance: Relative to the largest gradient, or the largest change in a weight. By default 1e-9 in

@@ -29,6 +29,7 @@ LAYOUTS = (
     Layout({"data": 4}, zero=2, bucket_bytes=100),
     Layout({"data": 2}, zero=3, microbatches=3),
     Layout({"replica": 2, "data": 2}, zero=3, offload=True),
+    Layout({"context": 2, "tensor": 2}, zero=2),
 )
 ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-4}
 _LOSS_HINT = (
@@ -69,6 +70,8 @@ class Results(NamedTuple):
     outputs: dict[str, Tensor]
     """The leaves of aux that hold rows."""
     unused: frozenset[str] = frozenset()
+    place: int = 0
+    """The rank's among those that take different rows."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,9 @@ class Comparison:
         for layout in layouts:
             on_ranks = self._launch(layout)
             for index, steps in enumerate(zip(*on_ranks, strict=True)):
+                outputs = _joined({results.place: results for results in steps}.values())
                 for rank, actual in enumerate(steps):
-                    if fault := self._fault(actual._replace(outputs=_joined(steps)), index):
+                    if fault := self._fault(actual._replace(outputs=outputs), index):
                         raise AssertionError(f"{fault}\nThis is step {index + 1} on rank {rank} of {layout}.")
 
     def _launch(self, layout: Layout, is_even: bool = False) -> list[list[Results]]:
@@ -114,7 +118,8 @@ class Comparison:
                     f"the loss needs equal shares, so give it an even number of rows, not {rows}"
                 )
             return self._launch(
-                layout if ranks == layout.ranks else layout._replace(mesh={"data": ranks}), True
+                layout if ranks == layout.ranks else layout._replace(mesh={"data": ranks}, tensor_plan=None),
+                True,
             )
         if not isinstance(cause, AssertionError | ValueError):
             cause.add_note(self.loss_hint)
@@ -124,9 +129,11 @@ class Comparison:
     def _train(self, backend: Backend, layout: Layout, is_even: bool) -> list[Results]:
         mesh, opt, buffers = backend.mesh(**layout.mesh), self.opt, self.buffers
         options: Any = {"zero": layout.zero, "offload": layout.offload, "bucket_bytes": layout.bucket_bytes}
-        part = shard(self.params, mesh, units=self.units, frozen=self.frozen, **options)
+        part = shard(
+            self.params, mesh, units=self.units, frozen=self.frozen, tensor_plan=layout.tensor_plan, **options
+        )
         grad_fn = value_and_grad(
-            given_backend(self.loss_fn, mesh),
+            given_backend(self.loss_fn, mesh.rows),
             mesh,
             microbatches=layout.microbatches,
             has_aux=self.has_aux,
@@ -136,7 +143,7 @@ class Comparison:
             state, results = opt and opt.init(part), []
         for wanted in self.expected:
             with self.draws():
-                result: Any = grad_fn(part, _share(self.batch, backend, is_even), buffers=buffers)
+                result: Any = grad_fn(part, _share(self.batch, mesh.rows, is_even), buffers=buffers)
             loss, grads, *more = result
             (loss, aux), buffers = loss if self.has_aux else (loss, None), more[0] if more else None
             if opt is not None:
@@ -146,7 +153,9 @@ class Comparison:
             whole, moved = (outline_of(unshard(tree, mesh))[1] for tree in (grads, part))
             aux = tensors_of(aux)
             outputs = {path: x for path, x in aux.items() if path in wanted.outputs}
-            results.append(Results(loss, whole, moved, tensors_of(buffers), aux, outputs))
+            results.append(
+                Results(loss, whole, moved, tensors_of(buffers), aux, outputs, place=mesh.rows.rank)
+            )
         return results
 
     def _fault(self, actual: Results, index: int) -> str | None:
@@ -222,7 +231,7 @@ def _share(batch: PyTree, backend: Backend, is_even: bool) -> PyTree:
     return whole.take(start, stop, backend.device)
 
 
-def _joined(on_ranks: Sequence[Results]) -> dict[str, Tensor]:
+def _joined(on_ranks: Iterable[Results]) -> dict[str, Tensor]:
     parts = [results.outputs for results in on_ranks if results.outputs]
     alike = [path for path in parts[0] if len({x[path].shape[1:] for x in parts}) == 1] if parts else []
     return {path: torch.cat([x[path] for x in parts]) for path in alike}

@@ -1,6 +1,7 @@
 """Hypothesis strategies for layouts, parameter trees and pipeline schedules."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
+from purescale.layout.split import Split
+from purescale.layout.tensor_plan import TensorPlan
 from purescale.schedules import Action, Schedule
 from purescale.schedules.data import positive_count
-from purescale.trees.outline import PyTree
+from purescale.trees.outline import PyTree, outline_of
 from purescale.trees.params import Params
 
 _NAMES = st.sampled_from(["w", "b", "head", "2", "10"])
@@ -30,6 +33,7 @@ class Layout(NamedTuple):
     microbatches: int = 1
     offload: bool = False
     bucket_bytes: int | None = None
+    tensor_plan: TensorPlan | None = None
 
     @property
     def ranks(self) -> int:
@@ -38,7 +42,7 @@ class Layout(NamedTuple):
 
 @st.composite
 def meshes(
-    draw: st.DrawFn, *, max_ranks: int = 8, axes: tuple[str, ...] = ("replica", "data")
+    draw: st.DrawFn, *, max_ranks: int = 8, axes: tuple[str, ...] = ("replica", "data", "context", "tensor")
 ) -> dict[str, int]:
     """Arguments for `backend.mesh`: these axes in any order, on up to `max_ranks` ranks in all.
 
@@ -53,22 +57,48 @@ def meshes(
     return sizes
 
 
-def layouts(*, max_ranks: int = 8, max_microbatches: int = 3) -> st.SearchStrategy[Layout]:
-    """Any ZeRO level on a `replica` x `data` mesh, with or without microbatches, offload and tiny buckets.
+@st.composite
+def layouts(
+    draw: st.DrawFn, params: PyTree = None, *, max_ranks: int = 8, max_microbatches: int = 3
+) -> Layout:
+    """Any ZeRO level on any of `meshes`, with or without microbatches, offload and tiny buckets.
+
+    Given `params`, it also draws `tensor_plans` for them.
 
     Example:
         >>> from hypothesis import find
         >>> find(ps.testing.layouts(), lambda layout: layout.zero > 1).zero
         2
     """
-    return st.builds(
-        Layout,
-        mesh=meshes(max_ranks=max_ranks),
-        zero=st.integers(0, 3),
-        microbatches=st.integers(1, max_microbatches),
-        offload=st.booleans(),
-        bucket_bytes=st.sampled_from([None, 100, 8]),
+    return Layout(
+        mesh=draw(meshes(max_ranks=max_ranks)),
+        zero=draw(st.integers(0, 3)),
+        microbatches=draw(st.integers(1, max_microbatches)),
+        offload=draw(st.booleans()),
+        bucket_bytes=draw(st.sampled_from([None, 100, 8])),
+        tensor_plan=None if params is None else draw(st.none() | tensor_plans(params)),
     )
+
+
+@st.composite
+def tensor_plans(draw: st.DrawFn, params: PyTree) -> dict[str, Split | None]:
+    """Any `tensor_plan` for these parameters: each whole, or split along any dim, in one part or several.
+
+    Example:
+        >>> from hypothesis import find
+        >>> find(ps.testing.tensor_plans({"w": torch.ones(4)}), lambda plan: plan["w"])
+        {'w': Split(dim=0, parts=1)}
+    """
+    outline, plan = outline_of(params)[0], dict[str, Split | None]()
+    for path, names in outline.names_of.items():
+        split, shape = None, outline.shape(path)
+        if shape and draw(st.integers(0, 3)) > 0:
+            dim = draw(st.integers(0, len(shape) - 1))
+            first = draw(st.integers(0, size := shape[dim]))
+            parts: list[Any] = [*(count for count in (1, 2, 3) if not size % count), (first, size - first)]
+            split = Split(dim, draw(st.sampled_from(parts)))
+        plan |= dict.fromkeys(map(re.escape, names), split)
+    return plan
 
 
 @st.composite

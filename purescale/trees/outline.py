@@ -92,6 +92,7 @@ def outline_of(tree: PyTree) -> tuple[Outline, dict[str, Tensor]]:
     named: list[tuple[str, int]] = []
     frozen: list[str] = []
     exact: list[str] = []
+    styles: list[tuple[str, str]] = []
     modules: list[tuple[str, tuple[str, ...]]] = []
     for path, node in walk(treespec.unflatten(range(len(leaves))), stop_at=Params):
         if not isinstance(node, Params):
@@ -100,6 +101,7 @@ def outline_of(tree: PyTree) -> tuple[Outline, dict[str, Tensor]]:
         named += [(join(path, name), node[name]) for name in node.structure.positions]  # type: ignore[misc]
         frozen += [join(path, name) for name in node.structure.frozen]
         exact += [join(path, name) for name in node.structure.full_precision]
+        styles += [(join(path, name), style) for name, style in node.structure.tensor_styles]
         modules += [(join(path, name), classes) for name, classes in node.structure.modules]
 
     tensors: dict[str, Tensor] = {}
@@ -117,7 +119,9 @@ def outline_of(tree: PyTree) -> tuple[Outline, dict[str, Tensor]]:
     first_names = {id(tensor): path for path, tensor in params.items()}
     exact_paths = frozenset(first_names[id(tensors[name])] for name in exact)
     outline = Outline(
-        structure=replace(params.structure, modules=tuple(modules), full_precision=exact_paths),
+        structure=replace(
+            params.structure, modules=tuple(modules), full_precision=exact_paths, tensor_styles=tuple(styles)
+        ),
         shapes=tuple(tuple(tensor.shape) for tensor in params.values()),
         dtypes=tuple(tensor.dtype for tensor in params.values()),
         treespec=treespec,

@@ -51,6 +51,8 @@ class Structure:
     frozen: frozenset[str] = frozenset()
     full_precision: frozenset[str] = field(default=frozenset(), compare=False)
     """The parameters that keep their type under mixed precision."""
+    tensor_styles: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    """The matrices in the model's own tensor plan, each with transformers' word for its split."""
     precision: Precision | None = field(default=None, compare=False)
     """Set on gathered weights under mixed precision, for `apply`."""
     share_shapes: frozenset[tuple[tuple[int, ...], ...]] = field(default=frozenset(), compare=False)
@@ -122,6 +124,7 @@ class Params(Mapping[str, Tensor]):
             modules=given.modules,
             frozen=frozenset(first[name] for name in frozen),
             full_precision=given.full_precision,
+            tensor_styles=given.tensor_styles,
         )
 
     @property

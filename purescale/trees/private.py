@@ -5,7 +5,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import cache, wraps
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import optree
@@ -77,6 +78,23 @@ def write_count(tensor: torch.Tensor) -> int:
 def as_plain_tensors() -> AbstractContextManager[None]:
     """Turn off subclasses' `__torch_function__`. The public way, `super()`, makes each result a subclass."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def are_tensors_plain() -> bool:
+    """Whether the caller is inside `as_plain_tensors`, where a mode is still told of subclasses."""
+    return not torch._C._is_torch_function_enabled()
+
+
+def shares_memory(x: Tensor, y: Tensor) -> bool:
+    """Whether one is a view or an alias of the other. `_base` would miss it in inference mode."""
+    return bool(torch._C._is_alias_of(x, y))  # type: ignore[attr-defined]
+
+
+@cache
+def without_overrides(function: Any) -> Any:
+    """A copy of one of torch's Python functions that runs its body, whatever the classes of its arguments."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
 
 
 def is_transformed() -> bool:

@@ -11,8 +11,8 @@ from purescale.trees.params import class_name
 Selector: TypeAlias = str | re.Pattern[str] | type | Callable[..., bool] | Sequence["Selector"]
 
 
-def select_parameters(selector: Selector, outline: Outline, *, role: str) -> frozenset[str]:
-    """The parameters that a selector names, or whose modules it names. `role` names it in errors."""
+def select_names(selector: Selector, outline: Outline, *, role: str) -> set[str]:
+    """The parameters' names that a selector matches, or whose modules it does. `role` names it in errors."""
     within = outline.names_within
     chosen: set[str] = set()
     for option in _options(selector, role):
@@ -30,6 +30,12 @@ def select_parameters(selector: Selector, outline: Outline, *, role: str) -> fro
         found = {name for path in parts for name in within.get(path, ())}
         _require_match(found, option, outline.structure.positions, role)
         chosen |= found
+    return chosen
+
+
+def select_parameters(selector: Selector, outline: Outline, *, role: str) -> frozenset[str]:
+    """The same by first names. A tied weight must be selected under all its names."""
+    chosen = select_names(selector, outline, role=role)
     paths = frozenset(map(outline.first_name, chosen))
     for path in sorted(paths, key=outline.structure.positions.__getitem__):
         if left_out := [name for name in outline.names_of[path] if name not in chosen]:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from purescale.modules.lazy import GatheredUnit, UnitWeight
 from purescale.modules.weights import read_only, value_of
-from purescale.modules.writes import with_values, written_error
+from purescale.modules.writes import with_values
 from purescale.trees.devices import outside_inference_mode
+from purescale.trees.mutation import written_error
 from purescale.trees.private import (
     NO_TORCH_FUNCTION,
     is_profiling,
@@ -21,6 +22,7 @@ from purescale.trees.private import (
     unrecorded,
     written_arguments,
 )
+from purescale.trees.split_value import SplitValue, whole
 from purescale.trees.strides import reordered
 
 _aten = torch.ops.aten
@@ -173,6 +175,8 @@ never_compile(LazyWeight.__torch_dispatch__)
 
 def guarded(path: str, weight: Tensor) -> Tensor:
     """A gathered weight that refuses writes, as a lazy one does."""
+    if isinstance(weight, SplitValue):
+        return weight
     if not isinstance(weight, LazyWeight):
         return read_only(path, weight)
     weight.expose()
@@ -181,7 +185,7 @@ def guarded(path: str, weight: Tensor) -> Tensor:
 
 def materialise(leaf: Any) -> Any:
     """A leaf of a result, cut off from the graph and from the call that gathers weights."""
-    if isinstance(leaf := value_of(leaf), LazyWeight):
+    if isinstance(leaf := whole(value_of(leaf)), LazyWeight):
         return _read(leaf).clone()
     return leaf.detach() if isinstance(leaf, Tensor) else leaf
 

@@ -73,7 +73,7 @@ class Reducer:
 
     def start(self, number: int, turn: int) -> None:
         """Start to reduce what this rank has of a bucket, be it nothing."""
-        size = self._space.padded_sizes[number]
+        size = self._space.first_sizes[number]
         self._retire(down_to=self._space.most_in_flight - size)
         self._pack(number)
         if number not in self._local:

@@ -18,8 +18,8 @@ from purescale.comm.scope import refuse
 from purescale.layout.layout import ShardLayout
 from purescale.layout.sharded import Sharded, bucket_leaves
 from purescale.layout.unreached import as_gradients
-from purescale.modules.writes import written_error
 from purescale.trees.devices import outside_inference_mode
+from purescale.trees.mutation import written_error
 from purescale.trees.outline import PyTree, walk
 from purescale.trees.params import Loan, Params, Structure
 from purescale.trees.private import run_when_ready, write_count
@@ -88,6 +88,8 @@ class Session:
                     run_when_ready(views[0].grad_fn)
                 else:
                     views = make()
+                if space.mesh is not None:
+                    views = map(partial(space.as_whole, space.tree_of[i]), space.paths[i], views)
                 self._weights[space.tree_of[i]].update(zip(space.paths[i], views, strict=True))
         self.weights = self._weights[0]
         self.other_weights = [weight for weights in self._weights[1:] for weight in weights.values()]

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
-from purescale.layout.axes import REDUCE_AXES, ROW_AXES, STAGE_AXES
+from purescale.layout.axes import REDUCE_AXES, ROW_AXES, STAGE_AXES, VALUE_AXES
 from purescale.layout.layout import ShardLayout
 from purescale.sharding.mesh import along, require_fit, require_same_layout
+from purescale.spmd.resharding import SplitMesh
+from purescale.spmd.weights import SplitWeights
 from purescale.zero.offload import OffloadStreams
 from purescale.zero.ordering import Transfer
 from purescale.zero.pool import Pool
@@ -41,12 +43,15 @@ class Workspace:
         *,
         all_stages: bool = False,
         may_stream: bool = True,
+        sequence_dim: int = 1,
     ) -> None:
         """With `all_stages`, which takes no gradients, each rank reads all of a pipeline's weights."""
         self.layout, self.layouts, self.backend = layout, (layout, *others), require_fit(layout, backend)
         ranks, held = partial(along, backend, layout), layout.held
         self.rows, self.peers = ranks(ROW_AXES), ranks([*REDUCE_AXES, *["pipe"] * all_stages])
-        self.pipe = ranks(["pipe"])
+        self.pipe, self.sharers = ranks(["pipe"]), ranks(VALUE_AXES)
+        self.mesh = SplitMesh(backend, sequence_dim) if self.sharers.size > 1 else None
+        self.split_weights = [SplitWeights(x, self.mesh) for x in self.layouts] if self.mesh else []
         self.pool = Pool(backend.device)
         self.offload = OffloadStreams(backend.device) if any(x.offload for x in self.layouts) else None
         self.plans: dict[Hashable, list[Transfer]] = {}
@@ -62,7 +67,7 @@ class Workspace:
         self.moves_gradients = layout.offload or self.peers.size > 1
         is_spread = [all_stages and x.size("pipe") > 1 for x in self.layouts]
         self.is_streamed = [
-            may_stream and (spread or x.offload or (x.zero == 3 and self.peers.size > 1))
+            may_stream and (spread or x.offload or (x.zero == 3 and self.peers.size > x.size("tensor")))
             for x, spread in zip(self.layouts, is_spread, strict=True)
         ]
         self.streams_weights = any(self.is_streamed)
@@ -90,6 +95,8 @@ class Workspace:
         self.padded_sizes = [bucket.chunk * x.size(*x.shard_axes(bucket)) for x, _, bucket in places]
         self.paths = [[entry.path for entry in bucket.entries] for bucket in self.buckets]
 
+        # Shares may differ in size, but their ranks must wait for the same reductions at the same turns.
+        self.first_sizes = [b.buffers[0].chunk * layout.size(*layout.shard_axes(b)) for b in held]
         self.copy_groups = [ranks(layout.all_reduce_axes(bucket)).group for bucket in held]
         self.sum_dtypes = [torch.promote_types(bucket.dtype, torch.float32) for bucket in held]
         own_stages = {s for s, device in enumerate(layout.stage_devices) if device == layout.position("pipe")}
@@ -101,6 +108,10 @@ class Workspace:
             members[self.tree_of[index], bucket.unit, bucket.stages].append(index)
         self.units = [Unit(*key, buckets) for key, buckets in members.items()]
         self.unit_of = {index: number for number, unit in enumerate(self.units) for index in unit.buckets}
+
+    def as_whole(self, tree: int, path: str, share: Tensor) -> Tensor:
+        """A gathered weight as the model sees it, which on the tensor and context axes is a split value."""
+        return self.split_weights[tree](path, share) if self.split_weights else share
 
     def gather_order(self) -> list[int]:
         """The buckets that are not streamed, in the order of their modules. Peers agree on it."""
@@ -127,6 +138,6 @@ class Workspace:
     def most_in_flight(self) -> int:
         """The elements being reduced at a time. Waiting sooner than memory requires would only tie ranks."""
         units = [unit for unit in self.units if not unit.tree]
-        sizes = [sum(self.padded_sizes[index] for index in unit.buckets) for unit in units]
+        sizes = [sum(self.first_sizes[index] for index in unit.buckets) for unit in units]
         blocks = [size for size, unit in zip(sizes, units, strict=True) if unit.path]
         return max(blocks or sizes, default=0) if self.layout.zero or self.layout.offload else sum(sizes)

@@ -1,5 +1,6 @@
 """Cutting a batch into microbatches, in step with the other ranks."""
 
+from collections.abc import Callable
 from itertools import pairwise, starmap
 from typing import NamedTuple, Self
 
@@ -50,6 +51,7 @@ class CutBatch:
         runs_empty: Whether even the empty ones will be asked for.
         communicates: Whether they will be if any rank has rows.
         copies: Whether the batch's memory may be written before they have been used.
+        check: It is given the batch's tensors. What it raises, all ranks raise.
         last: An earlier batch's `vote` and `most`, on every rank or on none. The ranks then assume that they
             stand, and send no message. If they do not, nothing is refused until a part is asked for.
     """
@@ -64,6 +66,7 @@ class CutBatch:
         runs_empty: bool = False,
         communicates: bool = False,
         copies: bool = False,
+        check: Callable[[list[Tensor]], None] | None = None,
         last: Votes | None = None,
     ) -> None:
         self.count, self._communicates = count, communicates
@@ -77,6 +80,8 @@ class CutBatch:
             if torch.is_grad_enabled() and any(source.wants_gradient for source in self._batches):
                 path = next(path for path, x in self.tensors() if x.requires_grad)
                 refuse(_WANTS_GRADIENT.format(f"the batch's {path!r}" if path else "the batch"))
+            if check is not None:
+                check([x for _, x in self.tensors()])
             if copies:
                 self._batches = [Batch(source.whole(copy=True)) for source in self._batches]
             self._parts = self._cut()

@@ -7,7 +7,6 @@ import numpy as np
 
 from purescale.comm import Backend
 from purescale.comm.agreement import require_same
-from purescale.layout.axes import ROW_AXES
 
 _DIFFERS = "every rank must make the same BatchSampler, but {} is {} on rank 0, and {} on rank {}"
 
@@ -55,7 +54,7 @@ class BatchSampler:
                 key: str(x) for key, x in (numbers | {"shuffle": shuffle, "drop_last": drop_last}).items()
             }
             require_same(backend, given, lambda x: _DIFFERS.format(*x.keys, x.first, x.other, x.rank))
-            backend = backend.along(*ROW_AXES) if backend.axes else backend
+            backend = backend.rows
         for name, x in numbers.items():
             if not (isinstance(x, int | np.integer) and x >= 0) and not (name == "epochs" and x is None):
                 raise ValueError(f"{name} must be a whole number from 0 up, not {x!r}")

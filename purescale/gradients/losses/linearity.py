@@ -4,7 +4,7 @@ Only a linear one may start from a guess at the loss's count, and be corrected a
 reads or gives the gradient of more than single rows is wrong on any part of a batch.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import partial
@@ -18,6 +18,7 @@ from torch.autograd.graph import Node
 
 from purescale.gradients.losses.origins import Origin, operation_of, origin_of
 from purescale.gradients.private import function_of, has_hooks
+from purescale.spmd.tensor import local_of
 from purescale.trees.outline import tensors_in
 from purescale.trees.private import OperatorMode, never_compile
 
@@ -87,7 +88,15 @@ class LinearityWatch(OperatorMode):
             with self:
                 yield
 
+    def transfer(self, send: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Other ranks' terms and parts are taken to depend on the seed as this rank's does."""
+        held, flags = self._get(x), (self._has_quantised, self._has_read)
+        self._set([result := send(x)], LINEAR if held is BLANK else held)
+        self._has_quantised, self._has_read = flags
+        return result
+
     def _arrive(self, node: Node, grads: Sequence[Tensor | None]) -> None:
+        grads = list(map(local_of, grads))
         self._has_quantised = self._has_read = False
         for grad in filter(_is_watched, grads):
             if (held := self._held_by_addend(grad)) not in (LINEAR, BLANK):
@@ -98,6 +107,7 @@ class LinearityWatch(OperatorMode):
 
     def _leave(self, is_users_own: bool, is_hooked: bool, grads: Sequence[Tensor | None], _: object) -> None:
         """torch's own derivatives are linear, whatever kernels they use."""
+        grads = list(map(local_of, grads))
         unknown = [grad for grad in grads if grad is not None and self._get(grad) is None]
         # A product in 8 bits scales by the largest element, which is only rounding.
         if self._has_quantised or not (is_users_own or is_hooked):

@@ -102,6 +102,7 @@ class MicrobatchPass:
         self.replies: list[Any] = []
         self._notes: dict[int, tuple[Tensor, int, Note]] = {}
         self._has_statistic = self.is_nonlinear = False
+        self._watch: LinearityWatch | None = None
 
     @property
     def nodes(self) -> int:
@@ -147,6 +148,9 @@ class MicrobatchPass:
         self.has_communicated = self.needs_peers = True
         return group
 
+    def transfer(self, send: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return send(x) if self._watch is None else self._watch.transfer(send, x)
+
     def communicate(self, call: Callable[[], T]) -> T:
         reply, self.has_communicated, self.needs_peers = call(), True, True
         self.replies += [reply] if self.is_cut and self.weights else []
@@ -159,7 +163,9 @@ class MicrobatchPass:
         with torch.autograd.set_multithreading_enabled(False):
             if scan.may_be_nonlinear:
                 with (watch := LinearityWatch()).over(list(nodes_behind(roots)), seeds):
+                    self._watch = watch
                     yield
+                self._watch = None
                 scan.may_be_nonlinear, scan.dependence = not watch.is_final, watch.dependence
             else:
                 yield

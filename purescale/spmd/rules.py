@@ -1,0 +1,291 @@
+"""The table of rules. To add one, give a function's name and the signature of its call."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from string import ascii_lowercase
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from purescale.spmd.aliases import writing
+from purescale.spmd.propagation import LocalCall, Policy, on_parts
+from purescale.spmd.shardings import Cut, cached
+from purescale.spmd.tensor import RULES, SplitTensor, local_of, meta_tensor, rule_for, value_of_part
+from purescale.trees.mutation import may_write
+from purescale.trees.private import unwatched, without_overrides
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_STARTS = Policy(starts=True)
+_OPERATORS = "add sub mul truediv floordiv div mod pow and or xor"
+_POINTWISE = """add sub rsub mul div pow neg abs sign square sqrt rsqrt reciprocal exp expm1 log log1p log2
+    sin cos tanh sigmoid erf floor ceil round clamp clip clamp_min clamp_max maximum minimum lerp addcmul
+    addcdiv subtract multiply divide true_divide remainder masked_fill nan_to_num eq ne lt le gt ge isnan
+    isinf isfinite logical_not logical_and logical_or relu relu6 gelu silu mish elu selu leaky_relu hardtanh
+    hardswish hardsigmoid softplus logsigmoid clone float double half bfloat16 long int bool copy fill
+    zero"""
+
+
+def rule(fn: Callable[P, R], signature: str | None = None) -> Callable[P, R]:
+    """Register a rule for your own function, such as a fused kernel. Call the result in its place.
+
+    `fn` is then given plain tensors: this rank's parts, or with no signature the gathered wholes.
+
+    Args:
+        fn: It must not write to its arguments, unless it is given wholes.
+        signature: The dims of its tensor arguments, in order, and of its results, as for einsum. It can run
+            on any part of a letter's indices; results that lack the letter are summed. `*` is a dim that it
+            needs whole. A letter's size in one argument may be a multiple of that in another, as with grouped
+            heads.
+
+    Example:
+        >>> def my_attention(q, k, v):
+        ...     return (q @ k.mT).softmax(-1) @ v
+        >>> my_attention = ps.spmd.rule(my_attention, "bh**,bh**,bh**->bh**")
+    """
+    if signature is not None and signature.count("->") != 1:
+        raise ValueError(f"a signature has arguments and results, as in 'bh*,bh*->bh', not {signature!r}")
+
+    @wraps(fn, updated=())
+    def dispatched(*args: P.args, **kwargs: P.kwargs) -> R:
+        if has_torch_function(tensors := [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]):
+            return handle_torch_function(dispatched, tensors, *args, **kwargs)
+        return fn(*args, **kwargs)
+
+    if signature is not None:
+        RULES[fn] = RULES[dispatched] = partial(_by_signature, signature.replace(" ", ""))
+    return dispatched
+
+
+def _by_signature(signature: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operation, call = on_parts(func, signature, args, kwargs, Policy(grouped=ascii_lowercase))
+    if not operation.fits:
+        shapes = [tuple(x.shape) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        raise ValueError(f"the rule {signature!r} of {func.__name__} does not fit the shapes {shapes}")
+    if isinstance(result := call(draws=True), Tensor):
+        return operation.result_like_first(result)
+    pairs = zip(result, operation.outputs, strict=True)
+    return tuple(x if x is None else operation.result_like_first(x, letters) for x, letters in pairs)
+
+
+def _run(func: Any, signature: str, args: Sequence[Any], kwargs: Any, policy: Policy | None = None) -> Any:
+    operation, call = on_parts(func, signature, args, kwargs, policy)
+    return operation.result(call()) if operation.fits else NotImplemented
+
+
+def _product(func: Any, signature: str, *operands: Any, call: Callable[..., Tensor] | None = None) -> Any:
+    has_weight = any(isinstance(x, SplitTensor) and x._part.is_weight for x in operands)
+    operation = LocalCall(func, signature, operands, Policy(starts=has_weight))
+    return (
+        operation.result((call or func)(*operation.locals(autocasts=True)))
+        if operation.fits
+        else NotImplemented
+    )
+
+
+@rule_for("linear")
+def _linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _product(func, "...i,oi,+o->...o", input, weight, bias)
+
+
+@rule_for("matmul __matmul__ mm bmm mv dot")
+def _matmul(func: Any, left: Tensor, right: Tensor, /) -> Any:
+    signature = "...k,k->..." if right.dim() == 1 else "k,...kj->...j" if left.dim() == 1 else None
+    return _product(func, signature or "...ik,...kj->...ij", left, right)
+
+
+@rule_for("addmm baddbmm")
+def _addmm(func: Any, bias: Tensor, left: Tensor, right: Tensor, /, **factors: float) -> Any:
+    signature = f"+{['', 'j', '...ij'][min(bias.dim(), 2)]},...ik,...kj->...ij"
+    return _product(func, signature, bias, left, right, call=partial(func, **factors))
+
+
+@rule_for("einsum")
+def _einsum(func: Any, equation: str, /, *operands: Any) -> Any:
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
+    terms = (equation := equation.replace(" ", "")).replace("...", "").replace("->", ",").split(",")
+    if "->" not in equation or any(len(set(term)) < len(term) for term in terms):
+        return NotImplemented
+    return _product(func, equation, *operands, call=partial(func, equation))
+
+
+@rule_for("conv1d conv2d conv3d")
+def _convolution(func: Any, x: Tensor, weight: Tensor, bias: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+    if [*args[3:], kwargs.get("groups", 1)][0] != 1 or "bias" in kwargs:
+        return NotImplemented
+    signature = "bi{0},oi{0},+o->bo{0}".format("*" * (weight.dim() - 2))
+    return _product(func, signature, x, weight, bias, call=lambda *parts: func(*parts, *args, **kwargs))
+
+
+@rule_for("layer_norm rms_norm")
+def _norm(func: Any, x: Tensor, shape: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
+    signature = "...{0},{0},{0}->...{0}".format("*" * len(shape))
+    return _run(func, signature, (x, shape, *args), kwargs, _STARTS)
+
+
+@rule_for(" ".join(f"{name} {name}_" for name in _POINTWISE.split()))
+@rule_for(" ".join(f"__{name}__ __r{name}__ __i{name}__" for name in _OPERATORS.split()))
+@rule_for("__neg__ __abs__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__")
+def _pointwise(func: Any, /, *args: Any, draws: bool = False, **kwargs: Any) -> Any:
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    signature = f"{','.join(['...'] * len(tensors))}->..."
+    operation, call = on_parts(func, signature, args, kwargs)
+    if not operation.fits:
+        return NotImplemented
+    if may_write(func) or kwargs.get("inplace"):
+        x = tensors[0]
+        if not isinstance(x, SplitTensor) or 1 in [
+            x.size(y.dim) for y in x._part.sharding if isinstance(y, Cut)
+        ]:
+            return NotImplemented
+        with writing(x, on_parts=True, summed=operation.targets[0]):
+            operation, call = on_parts(func, signature, args, kwargs, Policy(in_place=True))
+            call(draws)
+        return x
+    local = call(draws)
+    if func.__name__ != "clone" and local is local_of(tensors[0]):
+        return tensors[0]
+    part = operation.part(local)
+    like = next(
+        (x._part for x in tensors if isinstance(x, SplitTensor) and x._part.shape == part.shape), part
+    )
+    part.strides = like.strides and _dense_strides(like.shape, like.strides)
+    return value_of_part(part)
+
+
+@cached
+def _dense_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    with unwatched():
+        return torch.empty_like(meta_tensor(shape, strides, torch.uint8)).stride()
+
+
+@rule_for("where")
+def _where(func: Any, first: Any, second: Any, third: Any, /) -> Any:
+    return _pointwise(func, first, second, third)
+
+
+@rule_for("dropout")
+def _dropout(func: Any, x: Tensor, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if not training or p == 0:
+        return x
+    return _pointwise(torch.nn.functional.dropout, x, p, inplace=inplace, draws=True)
+
+
+@rule_for("to type_as type cpu cuda")
+def _convert(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A tensor among the arguments gives only a type and a device."""
+    args = tuple(torch.empty(0, dtype=y.dtype, device=y.device) if isinstance(y, Tensor) else y for y in args)
+    if not isinstance(x, SplitTensor) or (func is Tensor.type and not args and not kwargs):
+        return func(local_of(x), *args, **kwargs)
+    if "memory_format" in kwargs or any(isinstance(y, Tensor) for y in kwargs.values()):
+        return NotImplemented
+    with unwatched():
+        if (
+            func(
+                empty := torch.empty(0, dtype=x._part.local.dtype, device=x._part.local.device),
+                *args,
+                **kwargs,
+            )
+            is empty
+        ):
+            return x
+    return _pointwise(lambda part: func(part, *args, **kwargs), x)
+
+
+def _dims(x: Tensor, dim: Any) -> set[int] | None:
+    """None for what is no dim of it, and for all that is not a number."""
+    dims = [dim] if isinstance(dim, int) else range(x.dim()) if dim is None else dim
+    is_valid = isinstance(dims, Sequence) and all(type(n) is int and -x.dim() <= n < x.dim() for n in dims)
+    return {n % x.dim() for n in dims} or None if is_valid else None
+
+
+@rule_for("sum mean")
+def _sum(func: Any, x: SplitTensor, /, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if (dims := _dims(x, dim)) is None:
+        return NotImplemented
+    is_mean, letters = func.__name__ == "mean", ascii_lowercase[: x.dim()]
+    # A loss's count is read from these nodes, which must have the whole shape.
+    shows_count = 0 in dims and (is_mean or len(dims) < x.dim()) and not x._part.is_weight
+    if shows_count and x.requires_grad and torch.is_grad_enabled():
+        return NotImplemented
+    kept = "".join("*" * keepdim if n in dims else letter for n, letter in enumerate(letters))
+    operation = LocalCall(func, f"{letters}->{kept}", [x])
+    if not operation.fits:
+        return NotImplemented
+    (local,) = operation.locals()
+    total = func(local, sorted(dims), keepdim, dtype=dtype)
+    if is_mean and (share := math.prod(local.size(n) / x.size(n) for n in dims)) != 1:
+        total = total * share
+    return operation.result(total) if kept else operation.result(total).sum()
+
+
+def _along(place: int, default: Any, func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function that needs some dims whole, as given in its argument at that `place`."""
+    dim = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("dims", default))
+    if dim is None or isinstance(dim, Tensor) or (dims := _dims(x, dim)) is None or "axis" in kwargs:
+        return NotImplemented
+    letters = "".join("*" if n in dims else letter for n, letter in enumerate(ascii_lowercase[: x.dim()]))
+    others = [y for y in (*args, *kwargs.values()) if isinstance(y, Tensor)]
+    if any(
+        y.dim() != x.dim() or any(y.size(n) != x.size(n) for n in {*range(x.dim())} - dims) for y in others
+    ):
+        return NotImplemented
+    operation, call = on_parts(func, f"{letters},{letters}->{letters}", (x, *args), kwargs)
+    if not operation.fits:
+        return NotImplemented
+
+    def finish(y: Tensor) -> Tensor:
+        return operation.result(y, letters if y.dim() == x.dim() else letters.replace("*", ""))
+
+    return finish(result) if isinstance(result := call(), Tensor) else type(result)(list(map(finish, result)))
+
+
+rule_for("softmax log_softmax logsumexp cumsum cumprod amax amin argmax argmin max min var std gather")(
+    partial(_along, 0, None)
+)
+rule_for("glu")(partial(_along, 0, -1))
+rule_for("topk")(partial(_along, 1, -1))
+rule_for("norm vector_norm normalize")(partial(_along, 1, None))
+
+
+@rule_for("cat concat concatenate")
+def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    # A cache of keys starts as a tensor of any shape with no elements.
+    kept = [x for x in tensors if x.numel() or x.dtype != tensors[-1].dtype]
+    if not any(isinstance(x, SplitTensor) for x in kept) or (dims := _dims(kept[0], dim)) is None:
+        return NotImplemented
+    if len(kept) == 1:
+        return kept[0].clone(memory_format=torch.contiguous_format).contiguous()
+    if len({(*(size for n, size in enumerate(x.shape) if n not in dims),) for x in kept}) > 1:
+        return NotImplemented
+    letters = "".join(
+        "*" if n in dims else letter for n, letter in enumerate(ascii_lowercase[: kept[0].dim()])
+    )
+    operation = LocalCall(func, f"{','.join([letters] * len(kept))}->{letters}", kept)
+    return operation.result(func(operation.locals(), dim)) if operation.fits else NotImplemented
+
+
+@rule_for("stack")
+def _stack(_: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim) if tensors[0].dim() else NotImplemented
+
+
+@rule_for("repeat_interleave")
+def _repeat_interleave(_: Any, x: Tensor, /, repeats: Any, dim: int | None = None) -> Any:
+    if dim is None or not isinstance(repeats, int):
+        return NotImplemented
+    after = dim % x.dim() + 1
+    return (
+        x.unsqueeze(after)
+        .expand(*x.shape[:after], repeats, *x.shape[after:])
+        .flatten(after - 1, after)
+        .clone()
+    )
+
+
+@rule_for("multi_head_attention_forward")
+def _by_its_steps(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return without_overrides(func)(*args, **kwargs)

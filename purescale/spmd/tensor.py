@@ -1,0 +1,206 @@
+"""The split value: a tensor of the whole shape that has no memory, and holds this rank's part.
+
+Rules run above autograd, so the graph is one of plain operations on parts. What goes around
+`__torch_function__`, as an `autograd.Function` does, meets the value's own node, which leads into that graph.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purescale.layout.split import Shape
+from purescale.spmd.resharding import SplitMesh, reshard
+from purescale.spmd.shardings import COPY, Sharding, cached, is_split, of_gradient
+from purescale.trees.private import (
+    as_plain_tensors,
+    is_transformed,
+    never_compile,
+    run_when_ready,
+    tensor_without_memory,
+    unwatched,
+)
+from purescale.trees.split_value import SplitValue
+
+Rule = Callable[..., Any]
+"""It takes the function, then the function's arguments. If it returns NotImplemented, they are gathered."""
+RULES: dict[Any, Rule] = {}
+NO_RULE, BELOW_AUTOGRAD = "no rule", "below autograd"
+"""The keys of the rules for everything else."""
+METADATA: set[Any] = set()
+"""The functions that need no values."""
+_NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """One rank's part of a value, and all that is known of the whole."""
+
+    local: Tensor
+    mesh: SplitMesh
+    sharding: Sharding
+    shape: Shape
+    strides: Shape | None = None
+    """Those of the whole, unless it is contiguous. They tell all ranks alike which results are views."""
+    is_weight: bool = False
+    """Whether it is made of weights alone. Rules then move the other operands."""
+    path: str | None = None
+    """That of the weight which it is, or is a view of."""
+    node: object = None
+    """The `grad_fn` that the split value had when `local` was made."""
+    is_adopted: bool = False
+    """Whether that node is a Function's, and `local` leads to it."""
+    aliases: Any = None
+    resharded: dict[Any, Tensor] = field(default_factory=dict)
+
+    @property
+    def meta(self) -> Tensor:
+        return meta_tensor(self.shape, self.strides, self.local.dtype)
+
+    def on(self, local: Tensor) -> "Part":
+        """One of the same form, that has no views."""
+        return Part(local, self.mesh, self.sharding, self.shape, self.strides, self.is_weight, self.path)
+
+    def to(self, sharding: Sharding, dtype: torch.dtype | None = None) -> Tensor:
+        """The part under another sharding, sent in `dtype`. Queries, keys and values share one all-gather."""
+        if sharding == self.sharding:
+            return self.local
+        if (local := self.resharded.get(key := (sharding, dtype, torch.is_grad_enabled()))) is None:
+            local = reshard(self.local.to(dtype) if dtype else self.local, self.mesh, self.sharding, sharding)
+            if not self.is_weight:
+                self.resharded[key] = local
+        return local
+
+
+class SplitTensor(SplitValue):
+    _part: Part
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in METADATA or is_transformed():  # torch.func's own tensors know only operators.
+            with as_plain_tensors():
+                return func(*args, **kwargs)
+        if (rule := RULES.get(func)) is not None and "out" not in kwargs:
+            try:
+                if (result := rule(func, *args, **kwargs)) is not NotImplemented:
+                    return result
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:  # Else the rule takes no such call.
+                    raise
+        return RULES[NO_RULE](func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch.no_grad():
+            return RULES[BELOW_AUTOGRAD](operator, args, kwargs or {})
+
+
+never_compile(SplitTensor.__torch_function__)
+never_compile(SplitTensor.__torch_dispatch__)
+
+
+def named(names: str) -> list[Any]:
+    """torch's functions, methods and properties with these names."""
+    found: list[Any] = [getattr(namespace, name, None) for name in names.split() for namespace in _NAMESPACES]
+    return [x if callable(x) else x.__get__ for x in found if callable(x) or hasattr(x, "__get__")]
+
+
+def rule_for(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(named(names), rule))
+        return rule
+
+    return register
+
+
+@cached
+def meta_tensor(shape: Shape, strides: Shape | None, dtype: torch.dtype) -> Tensor:
+    with unwatched(), torch.inference_mode(False):
+        if strides is None:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def wrap(part: Part) -> SplitTensor:
+    x = tensor_without_memory(SplitTensor, part.meta, part.local.device)
+    x._part = part
+    link(x)
+    return x
+
+
+def value_of_part(part: Part) -> Tensor:
+    """A plain tensor where that loses nothing, and for scalars, whose graph tells a loss's count."""
+    has_terms = COPY in part.sharding and part.local.requires_grad
+    return wrap(part) if part.shape and (has_terms or is_split(part.sharding)) else part.to(part.mesh.whole)
+
+
+def gradient_of(local: Tensor, mesh: SplitMesh, sharding: Sharding, shape: Shape) -> Tensor:
+    """The whole gradient, given that of a part."""
+    return value_of_part(Part(local, mesh, of_gradient(sharding), shape))
+
+
+def link(x: SplitTensor) -> None:
+    """Give it a node that leads to its part as that is now."""
+    if (part := x._part).local.requires_grad and torch.is_grad_enabled():
+        with as_plain_tensors():
+            part.node = node = _Link.apply(part.local, x).grad_fn  # type: ignore[no-untyped-call]
+        part.is_adopted = False
+        if part.path is not None:
+            run_when_ready(node)  # Or a Function's gradient would wait here until the backward pass ends.
+
+
+def part_of(x: Tensor, mesh: SplitMesh | None = None) -> Part:
+    """With a mesh, a plain tensor counts as a whole value."""
+    if not isinstance(x, SplitTensor):
+        assert mesh is not None
+        return Part(x, mesh, mesh.whole, tuple(x.shape))
+    part = x._part
+    with as_plain_tensors():
+        if (node := x.grad_fn) is not part.node and torch.is_grad_enabled():  # A Function has returned it.
+            part.local = _Adopt.apply(x, [part.local])  # type: ignore[no-untyped-call]
+            part.node, part.is_adopted, part.resharded = node, True, {}
+    return part
+
+
+def local_of(x: Any) -> Any:
+    """A split value's part, and anything else as it is."""
+    return part_of(x).local if isinstance(x, SplitTensor) else x
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, x: SplitTensor) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.set_materialize_grads(False)
+        ctx.mesh, ctx.sharding = x._part.mesh, x._part.sharding
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else part_of(grad, ctx.mesh).to(of_gradient(ctx.sharding)), None
+
+
+class _Adopt(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: SplitTensor, holder: list[Tensor]) -> Tensor:
+        ctx.form = x._part.mesh, x._part.sharding, x._part.shape
+        return holder[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return gradient_of(grad, *ctx.form), None
+
+
+def with_local(x: Tensor, local: Tensor) -> Tensor:
+    """The same value, on another tensor with the values of `local_of(x)`."""
+    return wrap(x._part.on(local)) if isinstance(x, SplitTensor) else local
+
+
+def forget_gathered(tensors: Iterable[Tensor]) -> None:
+    """For the inputs that recomputation keeps."""
+    for x in tensors:
+        if isinstance(x, SplitTensor):
+            x._part.resharded = {}

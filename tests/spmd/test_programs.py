@@ -1,0 +1,45 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import purescale as ps
+from tests.spmd.law import check
+from tests.spmd.programs import STEPS, Cube, program, programs
+
+MESHES = [
+    {"tensor": 2},
+    {"tensor": 3},
+    {"context": 2},
+    {"context": 3},
+    {"context": 2, "tensor": 2},
+    {"tensor": 4},
+]
+
+
+@given(programs, st.sampled_from(MESHES), st.sampled_from([0, 3]), st.data())
+def test_any_program_under_any_plan_equals_one_process(drawn, axes, zero, data):
+    loss_fn, params, batch = program(*drawn)
+    plan = data.draw(ps.testing.tensor_plans(params)) if "tensor" in axes else None
+    check(loss_fn, params, batch, axes, tensor_plan=plan, zero=zero)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_each_step_on_a_value_that_both_axes_split(step):
+    loss_fn, params, batch = program([step], "mean", (2, 5, 3))
+    plan = {name: ps.Split(0) for name, x in params.items() if x.dim()}
+    check(loss_fn, params, batch, {"context": 2, "tensor": 2}, tensor_plan=plan)
+
+
+@pytest.mark.parametrize("axes", [{"tensor": 2}, {"context": 2}])
+def test_a_backward_that_is_not_linear_starts_from_the_true_count(axes):
+    def loss_fn(params, x):
+        y = F.linear(x, params["w"])
+        y.register_hook(lambda grad: grad.clamp(-0.03, 0.03))
+        return Cube.apply(Cube.apply(y, torch.ones(4)), torch.ones(4)).mean()
+
+    torch.manual_seed(0)
+    check(
+        loss_fn, {"w": 0.3 * torch.randn(4, 2).double()}, torch.randn(3, 2, 2).double(), axes, microbatches=2
+    )

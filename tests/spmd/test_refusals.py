@@ -1,0 +1,102 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import purescale as ps
+from tests.helpers import simulate
+
+WEIGHT = torch.ones(6, 4)
+PARAMS = ps.Params({"embed.weight": WEIGHT, "head.weight": WEIGHT, "head.bias": torch.ones(6)})
+
+
+def errors_of(fn, **axes):
+    def run(backend):
+        with pytest.raises((ValueError, TypeError, IndexError)) as caught:
+            fn(backend.mesh(**axes))
+        return str(caught.value)
+
+    return simulate(run, torch.Size(axes.values()).numel())
+
+
+def loss_fn(params, ids):
+    return F.cross_entropy(F.linear(F.embedding(ids, params["embed.weight"]), params["head.weight"]).mT, ids)
+
+
+@pytest.mark.parametrize(
+    ("plan", "words"),
+    [
+        ({".*weight": ps.Split(2)}, "'embed.weight' has the shape (6, 4), so it cannot be split along dim 2"),
+        ({".*weight": ps.Split(0, 4)}, "'embed.weight' has size 6, which parts=4 does not fit"),
+        ({".*weight": ps.Split(0, 0)}, "which parts=0 does not fit"),
+        ({".*weight": ps.Split(1, (3, 3))}, "which parts=(3, 3) does not fit"),
+        ({"embed": ps.Split(0), "head": ps.Split(1)}, "'embed.weight' and 'head.weight' are one tied weight"),
+        ({"tail": ps.Split(0)}, "tensor_plan: the selector 'tail' matches nothing"),
+        ({"head": 0}, "neither a ps.Split nor None"),
+    ],
+)
+def test_a_bad_plan(plan, words):
+    assert all(
+        words in error for error in errors_of(lambda mesh: ps.shard(PARAMS, mesh, tensor_plan=plan), tensor=2)
+    )
+
+
+def test_plans_that_differ_between_ranks():
+    errors = errors_of(
+        lambda mesh: ps.shard(PARAMS, mesh, tensor_plan={"embed": ps.Split(mesh.rank)}), tensor=2
+    )
+    assert all("ranks disagree about the split of 'embed.weight'" in error for error in errors)
+
+
+def test_a_plan_needs_its_axis_and_experts_cannot_have_one():
+    assert (
+        "needs a mesh with a tensor axis"
+        in errors_of(lambda mesh: ps.shard(PARAMS, mesh, tensor_plan={}), data=1)[0]
+    )
+    for error in errors_of(lambda mesh: ps.shard(PARAMS, mesh), expert=2, context=2):
+        assert "the expert axis does not combine with the context axis" in error
+
+
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+@pytest.mark.parametrize("change", [lambda ids: ids + 1, lambda ids: ids[:, 1:], lambda ids: ids[:0]])
+@pytest.mark.parametrize("make", [ps.value_and_grad, ps.with_weights])
+def test_ranks_with_different_rows_raise_everywhere_even_in_a_steady_loop(axis, change, make):
+    def run(mesh):
+        params, fn, ids = ps.shard(PARAMS, mesh), make(loss_fn, mesh), torch.zeros(2, 4, dtype=torch.long)
+        for step in range(4):
+            fn(params, change(ids) if (step, mesh.rank) == (3, 3) else ids)
+
+    assert all(
+        "rank 2 and rank 3 were given different rows" in x for x in errors_of(run, data=2, **{axis: 2})
+    )
+
+
+def test_a_batch_without_the_sequence_dim():
+    def run(mesh):
+        ps.value_and_grad(loss_fn, mesh, sequence_dim=2)(
+            ps.shard(PARAMS, mesh), torch.zeros(2, 4, dtype=torch.long)
+        )
+
+    assert all("cuts dim 2, which no tensor of the batch has" in error for error in errors_of(run, context=2))
+
+
+@pytest.mark.parametrize(
+    ("word", "target", "words"),
+    [(6, 0, "index out of range"), (-1, 0, "index out of range"), (0, 6, "Target 6 is out of bounds")],
+)
+def test_a_word_beyond_a_split_vocabulary(word, target, words):
+    def loss_fn(params, ids):
+        logits = F.linear(F.embedding(ids[:, 0], params["embed.weight"]), params["head.weight"])
+        return F.cross_entropy(logits, ids[:, 1])
+
+    def run(mesh):
+        params = ps.shard(PARAMS, mesh, tensor_plan={"embed": ps.Split(0)})
+        ps.value_and_grad(loss_fn, mesh)(params, torch.tensor([[word, target]]))
+
+    assert all(words in error for error in errors_of(run, tensor=2))
+
+
+def test_a_write_through_a_view_of_a_weight():
+    def run(mesh):
+        ps.evaluate(lambda p, _: p["embed.weight"].T[0].zero_().sum(), mesh)(ps.shard(PARAMS, mesh), None)
+
+    assert all("wrote to the weight 'embed.weight'" in error for error in errors_of(run, tensor=2))
