@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Collection, Iterator
 
-import optree
 import torch
 from torch import Tensor
 
@@ -11,22 +10,13 @@ from purescale.checkpoint.names import NamedTree
 from purescale.checkpoint.regions import Region, region_of, strides_of
 from purescale.comm import Backend
 from purescale.comm.agreement import raising_together
-from purescale.layout.sharded import Sharded, describe, local_pieces, take_part
+from purescale.layout.sharded import Sharded, describe, local_pieces
 from purescale.layout.split import Shape
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, join, walk
 from purescale.trees.params import Params
 
 _AT_ONCE = 2**20
-
-
-def without_frozen(tree: PyTree) -> PyTree:
-    def trainable(node: PyTree) -> PyTree:
-        if isinstance(node, Sharded):
-            return take_part(node, describe(node).trainable)
-        return node.select(describe(node).trainable) if isinstance(node, Params) else node
-
-    return optree.tree_map(trainable, tree, is_leaf=lambda node: isinstance(node, Lags | Params | Sharded))
 
 
 def frozen_names(tree: PyTree) -> Iterator[str]:

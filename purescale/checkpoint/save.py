@@ -14,7 +14,7 @@ import torch
 
 from purescale.checkpoint import commit, data_files
 from purescale.checkpoint.folders import step_path
-from purescale.checkpoint.frozen import fingerprints, frozen_names, without_frozen
+from purescale.checkpoint.frozen import fingerprints, frozen_names
 from purescale.checkpoint.keep import begin_step, flaws_of, prune, require_no_worse
 from purescale.checkpoint.manifest import (
     File,
@@ -35,7 +35,7 @@ from purescale.checkpoint.storage import Location, Place, durably, for_each, lis
 from purescale.comm import Backend, CollectiveError, Handle
 from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.layout.sharded import Sharded
-from purescale.sharding.unshard import whole_lags
+from purescale.sharding.unshard import whole_lags, with_only
 from purescale.trees.dry import refuse_in_dry_run
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree
@@ -116,7 +116,7 @@ def save(
 
     def check() -> tuple[NamedTree, dict[str, Claim]]:
         backend.checks.require()
-        named = NamedTree(stored if frozen else without_frozen(stored))
+        named = NamedTree(stored if frozen else with_only(stored, lambda outline: outline.trainable))
         return named, claims_to_save(named, backend)
 
     def take_slices() -> list[HeldSlice]:

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purescale.hub.private import MEAN_RESIZERS, initialise
+from purescale.hub.private import MEAN_RESIZERS, initialise, transformers
 from purescale.modules.pretrained import Init
+from purescale.modules.private import IS_INITIALISED
 from purescale.trees.generators import fold_key, seeded
 from purescale.trees.outline import Outline, ancestors
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 _BEYOND_A_LAYER = ("modules_to_save", "modules_to_tie", "trainable_token_indices", "layer_replication")
-_FROM_MEAN = "new_tokens_start_at_mean"
+_FROM_MEAN, _HAD_ADAPTER = "new_tokens_start_at_mean", "had_adapter_loaded"
 
 
 class EditedModel:
@@ -30,10 +31,22 @@ class EditedModel:
         self._shapes = {name: x.shape for name, x in model.named_parameters(remove_duplicate=False)}
         self._now = dict(model.named_parameters(remove_duplicate=False))
         model.register_load_state_dict_pre_hook(_make_room)
-        vars(model).update(dict.fromkeys(MEAN_RESIZERS, _note_mean_resizing))
+        vars(model).update({name: partial(_start_at_mean, name) for name in MEAN_RESIZERS})
 
     def check(self, outline: Outline, unfilled: Collection[str]) -> None:
         self._now = dict(self._model.named_parameters(remove_duplicate=False))
+        was_unloaded = hasattr(self._model, _HAD_ADAPTER) and not hasattr(self._model, "peft_config")
+        is_merged = any(vars(module).get("merged_adapters") for module in self._model.modules())
+        new = (
+            x for name, x in self._now.items() if x not in self._first_names and not self._is_resized(name)
+        )
+        if unfilled and (
+            was_unloaded or is_merged or any(x.is_meta and IS_INITIALISED in vars(x) for x in new)
+        ):
+            raise ValueError(
+                "an adapter was merged or loaded into meta weights, which keep no values. Load it with "
+                "peft.PeftModel.from_pretrained, and merge it only into a model that transformers has loaded"
+            )
         for path in sorted(unfilled):
             self._source(path, 0)
 
@@ -106,17 +119,21 @@ class EditedModel:
         return holder.get_parameter(name).detach()  # type: ignore[no-any-return]
 
 
-def _note_mean_resizing(old: nn.Module, new: nn.Module, *_: Any, **__: Any) -> None:
-    """Stands for transformers' way to start new tokens, which would read the meta weights."""
-    vars(old)[_FROM_MEAN] = vars(new)[_FROM_MEAN] = True
+def _start_at_mean(method: str, old: Any, new: nn.Module, *args: Any) -> None:
+    """transformers' own way to start new tokens cannot read meta weights. A bound model has real ones."""
+    if old.weight.is_meta:
+        vars(old)[_FROM_MEAN] = vars(new)[_FROM_MEAN] = True
+    else:
+        getattr(transformers().PreTrainedModel, method)(None, old, new, *args)
 
 
 def _make_room(model: nn.Module, state: Mapping[str, Any], prefix: str, options: Any, *_: Any) -> None:
     """torch would drop what is loaded into a meta parameter, such as a trained adapter."""
-    if options.get("assign_to_params_buffers"):
-        if hasattr(model, "peft_config"):
+    unfilled = [(name, x) for name, x in model.named_parameters(remove_duplicate=False) if x.is_meta]
+    if unfilled and hasattr(model, "peft_config"):
+        vars(model)[_HAD_ADAPTER] = True
+        if options.get("assign_to_params_buffers"):
             raise ValueError("peft would move this adapter to the meta device: pass low_cpu_mem_usage=False")
-        return
-    for name, x in model.named_parameters(remove_duplicate=False):
+    for name, x in unfilled:
         if x.is_meta and prefix + name in state:
             torch.utils.swap_tensors(x, nn.Parameter(torch.empty_like(x, device="cpu"), x.requires_grad))

@@ -1,5 +1,6 @@
 """`unshard`: from each rank's slices back to whole tensors."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
@@ -18,7 +19,7 @@ from purescale.layout.unreached import unmarked, unused_in, with_marks
 from purescale.sharding.mesh import require_fit
 from purescale.trees.dtypes import dtype_named, name_of
 from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree
+from purescale.trees.outline import Outline, PyTree
 from purescale.trees.params import Params
 from purescale.trees.selectors import Selector, select_parameters
 
@@ -50,7 +51,7 @@ def unshard(
         backend.checks.require()
 
     if only is not None:
-        tree = _selected(tree, only)
+        tree = with_only(tree, partial(select_parameters, only, role="only"))
 
     def join(node: PyTree) -> PyTree:
         if isinstance(node, Lags):
@@ -63,14 +64,15 @@ def unshard(
     return whole if backend is None or to_rank in (None, backend.rank) else None
 
 
-def _selected(tree: PyTree, only: Selector) -> PyTree:
-    def select(node: PyTree) -> PyTree:
-        if not isinstance(node, Sharded | Params):
-            return node
-        paths = select_parameters(only, describe(node), role="only")
-        return take_part(node, paths) if isinstance(node, Sharded) else node.select(paths)
+def with_only(tree: PyTree, choose: Callable[[Outline], frozenset[str]]) -> PyTree:
+    """The tree with views of just the chosen parameters of each `Sharded` and `Params`."""
 
-    return optree.tree_map(select, tree, is_leaf=lambda node: isinstance(node, Sharded | Params | Lags))
+    def part(node: PyTree) -> PyTree:
+        if isinstance(node, Sharded):
+            return take_part(node, choose(describe(node)))
+        return node.select(choose(describe(node))) if isinstance(node, Params) else node
+
+    return optree.tree_map(part, tree, is_leaf=lambda node: isinstance(node, Sharded | Params | Lags))
 
 
 def whole_lags(lags: Lags, backend: Backend | None) -> Lags:

@@ -157,6 +157,27 @@ def test_a_trained_adapter_is_loaded_onto_a_meta_model_and_can_be_turned_off(bas
         ps.meta_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("method", ["merge_and_unload", "merge_adapter", "load_adapter"])
+def test_an_adapter_that_meta_weights_would_drop_is_refused(method, base, tmp_path):
+    peft.get_peft_model(load(base), lora(init_lora_weights=False)).save_pretrained(tmp_path)
+
+    def edit(model):
+        if method == "load_adapter":
+            model.load_adapter(str(tmp_path))
+        else:
+            getattr(peft.PeftModel.from_pretrained(model, tmp_path), method)()
+        return model
+
+    with pytest.raises(ValueError, match="merged or loaded into meta weights"):
+        start(base, edit)
+
+
+def test_a_bound_model_resizes_as_any_other(base):
+    apply, params = ps.from_pretrained(base, None)
+    rows = apply.bind(ps.unshard(params, None)).resize_token_embeddings(WORDS + 1).weight
+    assert_close(rows[-1], rows[:-1].mean(0), rtol=0, atol=1e-4)
+
+
 def test_the_base_is_a_reference_inside_a_recomputed_loss(base):
     plain = peft.get_peft_model(load(base), lora(init_lora_weights=False))
     apply, whole = ps.functional(plain, remat=r".*layers\.\d+")
