@@ -32,7 +32,7 @@ from purescale.spmd.shardings import (
     unpacked,
     with_axis,
 )
-from purescale.spmd.tensor import Part, SplitTensor, part_of, value_of_part
+from purescale.spmd.tensor import Part, mesh_of, part_of, value_of_part
 from purescale.trees.generators import ambient_generators, fold_key, forked
 from purescale.trees.outline import tensors_in
 
@@ -73,7 +73,7 @@ class LocalCall:
     def __init__(
         self, func: Any, signature: str, operands: Sequence[Any], policy: Policy | None = None
     ) -> None:
-        self._func, self.mesh = func, next(x._part.mesh for x in operands if isinstance(x, SplitTensor))
+        self._func, self.mesh = func, mesh_of(operands)
         self._parts = [None if x is None else part_of(x, self.mesh) for x in operands]
         records = torch.is_grad_enabled()
         facts = tuple(

@@ -30,6 +30,7 @@ from purescale.spmd.shardings import (
     unpacked,
     with_axis,
 )
+from purescale.trees.private import nodes_made
 from purescale.trees.templates import Opaque
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,6 +46,9 @@ class SplitMesh(Opaque):
         self.grid, self.whole = Grid(names, sizes, ranks, sequence_dim), (WHOLE,) * len(names)
         self.programs: dict[Any, Any] = {}
         """Those of compiled modules."""
+        self.overlaps = backend.axes.get("pipe", 1) == 1  # A pipeline schedules weights' gradients itself.
+        self.latest_turn: int | None = None
+        """The `turn_in_flight` of the latest value whose gradient will be summed over an axis."""
 
 
 def opaque(fn: F) -> F:
@@ -67,7 +71,9 @@ def opaque(fn: F) -> F:
 def reshard(local: Tensor, mesh: SplitMesh, source: Sharding, target: Sharding) -> Tensor:
     for axis, before, after in _steps(mesh.grid, source, target):
         has_gradient = local.requires_grad and torch.is_grad_enabled()
-        if has_gradient or before not in (WHOLE, COPY) or after not in (WHOLE, COPY):
+        if has_gradient and after == COPY and mesh.overlaps:
+            local = _with_overlap(local, mesh, axis, before)
+        elif has_gradient or before not in (WHOLE, COPY) or after not in (WHOLE, COPY):
             local = _Reshard.apply(local, mesh.groups[axis], before, after)  # type: ignore[no-untyped-call]
     return local
 
@@ -105,6 +111,43 @@ class _Reshard(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return _Reshard.apply(grad, *ctx.back), None, None, None  # type: ignore[no-untyped-call]
+
+
+def _with_overlap(x: Tensor, mesh: SplitMesh, axis: int, before: AxisSharding) -> Tensor:
+    """In backward one node starts the sum, and another waits. Nodes at `turn_in_flight` run between."""
+    in_flight: list[Handle[Tensor]] = []
+    x = _Wait.apply(x, in_flight)  # type: ignore[no-untyped-call]
+    mesh.latest_turn = nodes_made()
+    x.view_as(x)  # Its node uses up that turn.
+    x = _Start.apply(x, mesh.groups[axis], before, COPY, in_flight)  # type: ignore[no-untyped-call]
+    x.grad_fn.turn_in_flight = mesh.latest_turn  # type: ignore[union-attr]
+    return x
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        *change, ctx.in_flight = arguments
+        return _Reshard.forward(ctx, x, *change)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return *_Reshard.backward(ctx, grad), None
+        ctx.in_flight.append(start(grad, *ctx.back))
+        return (None,) * 5
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, in_flight: list[Handle[Tensor]]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.in_flight = in_flight
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return ctx.in_flight.pop().wait() if ctx.in_flight else grad, None
 
 
 def start(x: Tensor, group: Group, before: AxisSharding, after: AxisSharding) -> Handle[Tensor]:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from purescale.spmd import overlap
 from purescale.spmd.aliases import writing
 from purescale.spmd.propagation import LocalCall, Policy, on_parts
 from purescale.spmd.shardings import Cut, cached
-from purescale.spmd.tensor import RULES, SplitTensor, local_of, meta_tensor, rule_for, value_of_part
+from purescale.spmd.tensor import RULES, SplitTensor, local_of, mesh_of, meta_tensor, rule_for, value_of_part
 from purescale.trees.mutation import may_write
 from purescale.trees.private import unwatched, without_overrides
 
@@ -88,7 +89,8 @@ def _product(func: Any, signature: str, *operands: Any, call: Callable[..., Tens
 
 @rule_for("linear")
 def _linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return _product(func, "...i,oi,+o->...o", input, weight, bias)
+    call = partial(overlap.linear, mesh_of([input, weight, bias]))
+    return _product(func, "...i,oi,+o->...o", input, weight, bias, call=call)
 
 
 @rule_for("matmul __matmul__ mm bmm mv dot")
@@ -99,6 +101,8 @@ def _matmul(func: Any, left: Tensor, right: Tensor, /) -> Any:
 
 @rule_for("addmm baddbmm")
 def _addmm(func: Any, bias: Tensor, left: Tensor, right: Tensor, /, **factors: float) -> Any:
+    if (bias.shape, left.dim(), factors) == (right.shape[1:], 2, {}):
+        return _linear(func, left, right.T, bias)
     signature = f"+{['', 'j', '...ij'][min(bias.dim(), 2)]},...ik,...kj->...ij"
     return _product(func, signature, bias, left, right, call=partial(func, **factors))
 

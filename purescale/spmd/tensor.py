@@ -165,6 +165,10 @@ def part_of(x: Tensor, mesh: SplitMesh | None = None) -> Part:
     return part
 
 
+def mesh_of(operands: Iterable[Any]) -> SplitMesh:
+    return next(x._part.mesh for x in operands if isinstance(x, SplitTensor))
+
+
 def local_of(x: Any) -> Any:
     """A split value's part, and anything else as it is."""
     return part_of(x).local if isinstance(x, SplitTensor) else x

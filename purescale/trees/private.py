@@ -184,7 +184,12 @@ def run_when_ready(node: Node) -> None:
     Nodes run from the newest to the oldest, so one made before the forward pass would wait for the whole
     backward pass. The public hooks cost a Python call, and often a copy, for each parameter.
     """
-    node._set_sequence_nr(2**63)  # type: ignore[attr-defined]
+    run_at(node, 2**63)
+
+
+def run_at(node: Node, turn: int) -> None:
+    """Run a node as if it had been made when `nodes_made` gave this number."""
+    node._set_sequence_nr(turn)  # type: ignore[attr-defined]
 
 
 def tensor_without_memory(cls: type[T], like: Tensor, device: torch.device) -> T:
