@@ -108,8 +108,8 @@ class StepReader(ExitStack):
                 for source, target in pairs:
                     target.view(out, region.start).copy_(source.view(values, start))
 
-    def flat(self, name: str, stored: StoredTensor) -> Tensor:
-        out = torch.empty(math.prod(stored.shape), dtype=stored.dtype, device="cpu")
+    def flat(self, name: str, stored: StoredTensor, most: int = sys.maxsize) -> Tensor:
+        out = torch.empty(min(math.prod(stored.shape), most), dtype=stored.dtype, device="cpu")
         self.read_into(out, name, stored, Region(0, len(out)))
         return out
 

@@ -309,6 +309,16 @@ def test_buffers_a_compiled_models_names_and_the_commands(tmp_path, capsys):
     assert_all_raise(lambda b: read_dcp(tmp_path / "ours", {"epoch": 0}, b), 2, ValueError, "ps.restore")
 
 
+def test_weights_that_are_tied_here_must_be_equal_there(tmp_path):
+    dcp.save(
+        {"model": new_model().state_dict() | {"4.weight": torch.eye(5).double()}}, checkpoint_id=tmp_path
+    )
+    like = {"model": ps.functional(new_model())[1]}
+    assert_all_raise(
+        lambda b: read_dcp(tmp_path, like, b), 3, ValueError, "4.weight' are tied here, but differ"
+    )
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from purescale.checkpoint.data_files import StepReader
+from purescale.checkpoint.data_files import StepReader, checksums_of
 from purescale.checkpoint.formats.dcp_files import UPDATES, DcpReader, require_read, state_dict_in, swapped
 from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry
 from purescale.checkpoint.names import NamedTree, is_within
@@ -20,6 +21,7 @@ from purescale.optim.state import COUNT, IS_UNREAD, LAGS, MOMENTS
 from purescale.optim.torch_optimizer import REST
 from purescale.trees.outline import PyTree, ancestors, join, without_wrappers
 
+_COMPARED = 1 << 20
 _GROUPS = re.compile(r"(?:(.*)\.)?param_groups\..*")
 
 
@@ -57,7 +59,7 @@ def read_dcp(
         >>> ps.checkpoint.read_dcp("from-fsdp", {"model": {"w": torch.zeros(2)}})
         {'model': {'w': tensor([1., 1.])}}
     """
-    backend, counts, optimizers = checked_backend(backend), {}, optimizers or {}
+    backend, counts, readers, optimizers = checked_backend(backend), {}, [], optimizers or {}
     for key in optimizers:
         like = swapped(like, key, {})[0]
 
@@ -65,6 +67,7 @@ def read_dcp(
         if not isinstance(reader, DcpReader):
             raise ValueError(f"{reader.folder} was written by ps.save: read it with ps.restore")
         counts.update(on_first_rank(backend, partial(_counts, reader), kinds=[Damaged]))
+        readers.append(reader)
         tree = fill(reader)
         for key, (opt, params) in optimizers.items():
             load = partial(state_dict_in, reader.folder, key) if backend.rank == 0 else lambda: None
@@ -79,7 +82,8 @@ def read_dcp(
 
     def view(like: NamedTree, manifest: Manifest) -> View:
         entries = tuple(x for x in manifest.entries if not any(is_within(x.names[0], k) for k in optimizers))
-        return _view(counts, updates, like, replace(manifest, entries=entries))
+        found = _view(counts, updates, like, replace(manifest, entries=entries))
+        return _with_ties(found, like, None if backend.rank else readers[-1])
 
     return restore_from(open_step, like, backend, strict, False, view)
 
@@ -116,14 +120,26 @@ def _view(counts: Mapping[str, int], updates: int | None, like: NamedTree, manif
             )
         if keys and keys.isdisjoint(("state", "param_groups")):
             view = _by_slot(view, path, like, counts, updates)
-    entries, asked_for = dict(view.manifest.by_name), like.names.union(*map(ancestors, like.names))
-    for name, (_, (value,)) in entries.items():
-        if isinstance(value, str) and name in asked_for:
-            require_read(name, value)
-    for claim in like.claims.values():  # A state dict has a tied weight under each of its names.
-        for alias in [name for name in claim.names if name in entries][1:]:
+    for name in like.names.union(*map(ancestors, like.names)) & view.manifest.by_name.keys():
+        require_read(name, view.manifest.by_name[name].copies[0])
+    return view
+
+
+def _with_ties(view: View, like: NamedTree, reader: StepReader | None) -> View:
+    """A state dict has a tied weight under each of its names. `reader` compares how the copies begin."""
+
+    def start(reader: StepReader, name: str) -> list[str]:
+        return [
+            checksums_of(reader.flat(view.stored_names[name], x, _COMPARED)) for x in entries[name].tensors
+        ]
+
+    entries = dict(view.manifest.by_name)
+    for claim in like.claims.values():
+        for alias, name in pairwise([name for name in claim.names[::-1] if name in entries]):
+            if reader and start(reader, alias) != start(reader, name):
+                raise ValueError(f"{name!r} and {alias!r} are tied here, but differ in {reader.folder}")
             del entries[alias]
-    return view._replace(manifest=replace(manifest, entries=tuple(entries.values())))
+    return view._replace(manifest=replace(view.manifest, entries=tuple(entries.values())))
 
 
 def _by_slot(view: View, path: str, like: NamedTree, counts: Mapping[str, int], updates: int | None) -> View:
