@@ -129,7 +129,7 @@ class LossCall:
             session = Session(params, self.space, others, differentiate=self.caller.differentiates)
             path.follow(session)
             guesses = parts.agree().count > 1 and self.caller.differentiates
-            path.note(parts.vote, parts.most)
+            path.note(parts.vote, parts.memory)
             try:
                 if guesses and self.cache.counts_first:
                     with forked(ambient_generators(self.backend.device)):  # The next passes repeat its draws.
@@ -157,6 +157,8 @@ class LossCall:
         elif problem != SKIPPED_FUNCTION:
             self.require_right(outcome)
             path.remember()
+            if self.backend.size > 1 and (path.communicates or changes.has_communicated):
+                parts.keep_blank()
             more = [x for x in (grads, buffers) if x is not None]
             return (outcome.loss, *more) if more else outcome.loss
         del session, grads, buffers

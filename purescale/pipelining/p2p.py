@@ -25,7 +25,8 @@ from purescale.pipelining.messages import VOID, StageMessage, decode, encode
 from purescale.pipelining.program import SendRecv
 from purescale.pipelining.stage import Stage
 
-_SIZES = struct.Struct("qq")  # Those of the description, which begins with them, and of the payload.
+# A description begins with its own size, the payload's, and a hash of the batch's shapes.
+_HEAD = struct.Struct("qqq")
 _REMEMBERED = 16
 _SENDS_UNWAITED = 4  # Waiting for a send at once would tie its sender to the receiver's pace.
 
@@ -44,7 +45,7 @@ class P2P:
 
     def __init__(self, pipe: Backend, stages: Sequence[Stage], *, has_aux: bool) -> None:
         self.pipe, self._stages, self._has_aux = pipe, stages, has_aux
-        self._sizes: dict[Hashable, deque[Any]] = defaultdict(lambda: deque([(_SIZES.size, 0)], _REMEMBERED))
+        self._sizes: dict[Hashable, deque[Any]] = defaultdict(lambda: deque([(_HEAD.size, 0)], _REMEMBERED))
         self._started: dict[SendRecv, _Started] = {}
         self._sent: deque[list[Handle[None]]] = deque()
         self._histories: dict[bool, dict[Hashable, deque[Any]]] = defaultdict(dict)
@@ -55,8 +56,11 @@ class P2P:
     def begin(self, path: CallPath, has_backward: bool, batch: CutBatch | None) -> None:
         """Begin a call. All devices have its batch, so each knows if other shapes rule out assuming."""
         self._path, self._history, self._remembers = proxy(path), self._histories[has_backward], bool(batch)
-        shapes = self._remember("batch", batch and [x.shape for _, x in batch.tensors()])
-        self._assumes, path.listen = path.assumes and shapes is not None, self._listen
+        self._shapes = hash(tuple(x.shape for _, x in batch.tensors())) if batch else 0
+        self._assumes, path.listen = (
+            self._remember("batch", self._shapes) is not None and path.assumes,
+            self._listen,
+        )
 
     def end(self) -> None:
         """After the closing vote, every description that was assumed has been sent."""
@@ -68,17 +72,17 @@ class P2P:
         """Start to send the message or, given none, to receive it."""
         host_room, room = map(max, zip(*self._route(transfer), strict=True))
         last = _repeated(self._history.get(transfer, ())) if self._assumes else None
-        assumed = last if last and _SIZES.size < len(last) <= host_room and last[_SIZES.size] else None
+        assumed = last if last and _HEAD.size < len(last) <= host_room and last[_HEAD.size] else None
         if message is None:
             host = torch.empty(host_room, dtype=torch.uint8, device="cpu")
             payload = torch.empty(room, dtype=torch.uint8, device=self.pipe.device)
         else:
             description, payload, size = encode(message, self.pipe.device, room)
-            text = _SIZES.pack(_SIZES.size + len(description), size) + description
+            text = _HEAD.pack(_HEAD.size + len(description), size, self._shapes) + description
             if message is VOID or text != (assumed or text):
                 self._path.is_void, like = True, assumed or text
-                text = like[: _SIZES.size].ljust(len(like), b"\0")
-                payload = payload.new_zeros(max(room, _SIZES.unpack_from(text)[1]))
+                text = like[: _HEAD.size].ljust(len(like), b"\0")
+                payload = payload.new_zeros(max(room, _HEAD.unpack_from(text)[1]))
             self._remember(transfer, text)
             host = torch.frombuffer(bytearray(text.ljust(host_room)), dtype=torch.uint8)
         handles = self._exchange(transfer, host[:host_room], payload[:room])
@@ -92,7 +96,7 @@ class P2P:
             self._unread.append((transfer, host, handles.pop(0)))
         if not is_sender:
             _wait(handles)
-        host_size, size = sizes = _SIZES.unpack_from(assumed or host.numpy().data)
+        host_size, size = sizes = _HEAD.unpack_from(assumed or host.numpy().data)[:2]
         self._route(transfer).append(sizes)
         host, payload = _grown(host, host_size), _grown(payload, size)
         rest = self._exchange(transfer, host[host_room:host_size], payload[room:size])
@@ -102,13 +106,13 @@ class P2P:
                 _wait(self._sent.popleft())
             return None
         _wait(rest)
-        if not (text := assumed or self._read(transfer, host))[_SIZES.size]:
+        if not (text := assumed or self._read(transfer, host))[_HEAD.size]:
             return VOID
         kind, stage, _ = transfer.address
         # Only what the user's own code returns may be a pickle. `split` has seen whether its stages' is.
         is_users = kind == "activation" and getattr(self._stages[stage - 1].fn, "may_return_objects", True)
         takes_objects = is_users or (kind == "result" and self._has_aux)
-        if message := decode(text[_SIZES.size :], payload, takes_objects):
+        if message := decode(text[_HEAD.size :], payload, takes_objects):
             return message
         self.is_out_of_step = True
         raise ValueError(
@@ -132,8 +136,10 @@ class P2P:
             self._read(transfer, host)
 
     def _read(self, transfer: SendRecv, host: Tensor) -> bytes:
-        text: bytes = host.numpy()[: _SIZES.unpack_from(host.numpy().data)[0]].tobytes()
-        self._path.is_void |= not text[_SIZES.size]
+        length, _, shapes = _HEAD.unpack_from(host.numpy().data)
+        text: bytes = host.numpy()[:length].tobytes()
+        # Devices that were wrongly given different batches may not have assumed alike.
+        self._path.is_void |= not text[_HEAD.size] or (self._path.assumes and shapes != self._shapes)
         self._remember(transfer, text)
         return text
 

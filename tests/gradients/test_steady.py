@@ -165,6 +165,21 @@ def test_batch_norm_and_its_buffers(options, change):
     assert results[1][-1] == results[-1][-1] == ["end of call"]
 
 
+def test_a_batch_that_one_rank_cannot_use_is_refused_on_all_though_the_loss_communicates():
+    def run(backend):
+        def loss_fn(params, x):
+            backend.barrier()
+            return model(params, x, "0").mean()
+
+        params, grad_fn = ps.shard(TREE, backend), ps.value_and_grad(loss_fn, backend)
+        before = grad_fn(params, X)[0]
+        with pytest.raises(ValueError, match="the batch requires a gradient"):
+            grad_fn(params, X.clone().requires_grad_(bool(backend.rank)))
+        assert grad_fn(params, X)[0] == before
+
+    simulate(run, 2)
+
+
 def test_buffers_that_are_written_in_place_count_a_call_that_runs_twice_once():
     def loss_fn(params, buffers, x):
         return model(params, x, "0").mean(), {"calls": buffers["calls"].add_(1)}
@@ -228,6 +243,21 @@ def test_a_pipeline(zero, communicates, change):
     usual = [("01", 4)] * 2
     found = check_pipeline([usual] * 3 + [[usual[0], change]] + [usual] * 3, zero, communicates)
     assert found[2] == found[-1] == [["end of call"]] * 4
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+def test_a_device_of_a_steady_pipeline_is_given_fewer_rows(odd):
+    def run(backend):
+        stages = [ps.Stage(lambda params, x: params["w"] * x, ["w"])] * 2
+        schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=2)
+        pipe = ps.pipeline(stages, lambda y, _: y.mean(), schedule, backend)
+        params = ps.shard({"w": X[0]}, backend, placement=pipe.param_placement)
+        losses = [pipe.value_and_grad(params, X)[0] for _ in range(3)]
+        with pytest.raises(ValueError, match="were given different batches"):
+            pipe.value_and_grad(params, X[:4] if backend.rank == odd else X)
+        assert [pipe.value_and_grad(params, X)[0] for _ in range(3)] == losses
+
+    simulate(run, 2)
 
 
 def test_a_pipeline_parts_on_real_processes():

@@ -1,6 +1,7 @@
 """Cutting a batch into microbatches, in step with the other ranks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise, starmap
 from typing import NamedTuple, Self
 
@@ -35,8 +36,8 @@ class _Vote(NamedTuple):
     minus_items: int
 
 
-Votes = tuple[_Vote, _Vote]
-"""This rank's, and the largest of all."""
+Votes = tuple[_Vote, tuple[_Vote, list[PyTree]]]
+"""This rank's, and its `memory`."""
 
 
 class CutBatch:
@@ -52,8 +53,8 @@ class CutBatch:
         communicates: Whether they will be if any rank has rows.
         copies: Whether the batch's memory may be written before they have been used.
         check: It is given the batch's tensors. What it raises, all ranks raise.
-        last: An earlier batch's `vote` and `most`, on every rank or on none. The ranks then assume that they
-            stand, and send no message. If they do not, nothing is refused until a part is asked for.
+        last: An earlier batch's `vote` and `memory`, on every rank or on none. The ranks then assume that it
+            stands, and send no message. If it does not, nothing is refused, as the call will run again.
     """
 
     def __init__(
@@ -93,7 +94,9 @@ class CutBatch:
             handle = backend.group.all_reduce(table, "max", label="microbatches")
             self._most = handle.then(lambda _: _Vote._make(table.tolist()))
         else:
-            self._most = Handle(lambda: last[1])
+            self._most = Handle(lambda: last[1][0])
+            if last[0] != self.vote and (self._failure or not self._batches):
+                self._batches, self._parts, self._failure = list(map(Batch, last[1][1])), [], None
         self._last_vote = self.vote if last is None else last[0]
 
     def agree(self) -> Self:
@@ -104,7 +107,8 @@ class CutBatch:
         # With no rows anywhere, no layout may reach a weight that another would not.
         self.runs_empty |= self._communicates and bool(most.parts)
         are_items_rows = most.items > -most.minus_items
-        self.most = most if most.parts and not are_items_rows else None
+        self._kept: list[PyTree] = []
+        self.memory = (most, self._kept) if most.parts and not are_items_rows else None
         """What the next batch may assume."""
         if are_items_rows and self._failure is None and self._items():
             self._batches[0].doubt = doubt = self._batches[0].rows_or_fields()
@@ -125,9 +129,13 @@ class CutBatch:
             self._parts = [range(1)]  # Then its empty lists are not lists of rows.
         return self
 
+    def keep_blank(self) -> None:
+        """Add to `memory` a batch with no rows, for a loss that must run even if the next batch is unfit."""
+        with suppress(Exception):  # A batch that was never cut may hold what cannot be.
+            self._kept += [x.take(0, 0, self._backend.device, copy=True) for x in self._blanks()[:1]]
+
     def source(self, index: int) -> Batch:
         """The batch that a part is cut from."""
-        self._require_usable()
         return self._batches[index * self._is_given] if index < len(self._parts) else self._blanks()[0]
 
     def rows(self, index: int) -> int:
