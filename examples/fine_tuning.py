@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import math
 import os
 import sys
@@ -79,6 +80,15 @@ def is_message(value):
     return isinstance(value, dict) and value.get("role") and (value.get("content") or value.get("tool_calls"))
 
 
+def name_broken_line(path):
+    with path.open("rb") as file:
+        for number, line in enumerate(file if path.suffix.lower() == ".jsonl" else (), start=1):
+            try:
+                json.loads(line.strip() or "{}")
+            except ValueError as error:
+                raise ValueError(f"line {number} is not JSON: {getattr(error, 'msg', error)}") from None
+
+
 def read_data(options, tokenizer, encode):
     """`encode(tokenizer, row)` gives lists of tokens by name. Those of labels have names that end so."""
 
@@ -96,7 +106,11 @@ def read_data(options, tokenizer, encode):
         raise ValueError(f"its name must end in one of {', '.join(READERS)}")
     if not options.data.stat().st_size:
         raise ValueError("it is empty")
-    rows = READERS[options.data.suffix.lower()](str(options.data))
+    try:
+        rows = READERS[options.data.suffix.lower()](str(options.data))
+    except (ValueError, datasets.exceptions.DatasetsError):
+        name_broken_line(options.data)
+        raise
     data = rows.map(encode_row, with_indices=True, remove_columns=rows.column_names).filter(has_labels)
     if not data:
         raise ValueError(f"no row has anything to learn in its first {options.length} tokens")
@@ -108,7 +122,7 @@ def read_data(options, tokenizer, encode):
 def own_rows(rows, mesh):
     """This rank's part of a batch. Padding goes on the right, where a causal model needs no mask."""
     length = max(len(tokens) for field in rows.values() for tokens in field)
-    ranks, batch = mesh.along("replica", "data", "expert"), {}
+    ranks, batch = mesh.rows, {}
     for name, field in rows.items():
         padding = [IGNORED if name.endswith("labels") else 0]
         padded = torch.tensor([tokens + padding * (length - len(tokens)) for tokens in field])
@@ -140,11 +154,12 @@ def load_model(mesh, options):
 def train(mesh, options, data, apply, params, loss_fn, *args):
     """Minimise `loss_fn(params, batch, is_training, *args)`, from the last checkpoint if any, and export."""
     held_out = max(0, min(options.held_out, len(data) // 5))
-    folder, size = options.out / "checkpoints", len(data) - held_out
+    folder, result = options.out / "checkpoints", options.out / f"model-{options.steps}"
+    size = len(data) - held_out
     lr = options.lr or options.full_lr * (10 if options.lora else 1)
     adamw = ps.optim.adamw(ps.optim.linear_decay(lr, options.steps), weight_decay=0.0)
     opt = ps.optim.chain(ps.optim.clip_by_global_norm(1.0), adamw)
-    job = f"{options.script} on {options.model}"
+    job = f"{options.script} on {options.model} and {options.data.name}"
     tree, done = {"params": params, "state": opt.init(params), "job": job}, 0
 
     def say(text):
@@ -171,6 +186,8 @@ def train(mesh, options, data, apply, params, loss_fn, *args):
         if tree["job"] != job:
             raise ValueError(f"{folder} is from {tree['job']}: choose another --out")
         say(f"resumed from step {done}")
+    if done < options.steps and result.exists():
+        raise ValueError(f"{result} is from an earlier run: delete it, or choose another --out")
     params, state = tree["params"], tree["state"]
     grad_fn = ps.value_and_grad(loss_fn, mesh, microbatches=options.microbatches)
     eval_fn = ps.evaluate(loss_fn, mesh, microbatches=options.microbatches * (held_out // options.batch + 1))
@@ -189,7 +206,6 @@ def train(mesh, options, data, apply, params, loss_fn, *args):
                 return say(f"stopped at step {step}")
             evaluate(step)
 
-    result = options.out / f"model-{options.steps}"
     if not (result / "tokenizer_config.json").exists():
         ps.save_pretrained(result, apply, params, mesh)
         if mesh.rank == 0:

@@ -69,7 +69,8 @@ def tune(run, base, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
     def tune(script, rows, *options, model=base, out="out"):
-        (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+        (data := tmp_path / "data.jsonl").write_text("\n".join(lines))
         usual = ["--out", tmp_path / out, "--steps", STEPS, "--batch", 3, "--lr", LR, "--mesh", "data=2"]
         return run(script, model, data, *usual, *options)
 
@@ -102,6 +103,7 @@ def plain_loss(kind, model, reference):
 
 QUICK = [("text", 0, ()), ("messages", 3, ("--lora", 2)), ("pairs", 0, ("--lora", 2)), ("chat pairs", 3, ())]
 MORE = [(), ("--lora", 2, "--remat"), ("--microbatches", 2, "--mesh", "replica=2,data=2")]
+MORE += [(*lora, "--mesh", mesh) for lora in ((), ("--lora", 2)) for mesh in ("tensor=2", "context=2")]
 ALL = [pytest.param(kind, zero, more, marks=slow) for kind in ROWS for zero in (0, 3) for more in MORE]
 
 
@@ -136,6 +138,9 @@ def test_a_run_resumes_on_other_ranks(script, kind, tune, tmp_path):
     options = script, ROWS[kind] * 2, "--batch", 2, "--save-every", 2
     whole = tune(*options)
     ps.checkpoint.rollback(tmp_path / "out" / "checkpoints", step=2)
+    with pytest.raises(ps.CollectiveError, match="model-3 is from an earlier run"):
+        tune(*options, "--mesh", "data=1")
+    shutil.rmtree(tmp_path / "out" / "model-3")
     resumed = tune(*options, "--mesh", "data=3", "--zero", 1)
     assert "resumed from step 2" in resumed
     assert losses_in(resumed) == pytest.approx(losses_in(whole)[2:], abs=2e-4)
@@ -150,6 +155,8 @@ def test_a_run_resumes_on_other_ranks(script, kind, tune, tmp_path):
         ("sft.py", [{"messages": [{"from": "human", "value": "a"}]}], 'row 1: the message .* needs a "role"'),
         ("sft.py", [{"text": ""}], "no row has anything to learn"),
         ("sft.py", [], "it is empty"),
+        ("sft.py", [{"text": "a b"}, "", '{"text": "a" "b"}', {"text": "c d"}], "line 3 is not JSON"),
+        ("sft.py", [{"text": "a b"}, '{"text": "a'], "line 2 is not JSON"),
         ("dpo.py", [{"prompt": "a", "chosen": "b"}], 'row 1: it has no field "rejected"'),
         ("dpo.py", [ROWS["chat pairs"][0] | {"chosen": "a"}], "must be all texts, or all lists"),
     ],
