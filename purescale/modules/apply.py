@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from purescale.modules.checking import weights_of
 from purescale.modules.cloner import Clone, Cloner, Tensors
-from purescale.modules.huggingface import restore_configs, without_adapters
+from purescale.modules.huggingface import back_up_tokens, restore_configs, without_adapters
 from purescale.modules.in_graph import TracedModule
 from purescale.modules.modes import in_mode
 from purescale.modules.private import STATE_DICT_HOOKS
@@ -109,6 +109,7 @@ class Apply(Opaque):
         copies = {name: to_device(buffer, device, copy=True) for name, buffer in buffers.items()}
         clone = self._cloner.clone(weights, copies, device, precision_of(params))
         restore_configs(clone)
+        back_up_tokens(clone.modules)
         state = vars(clone.root)
         state.update({name: state[name].copy() for name in STATE_DICT_HOOKS})
         clone.root.register_state_dict_post_hook(_make_plain)

@@ -172,6 +172,18 @@ def test_an_adapter_that_meta_weights_would_drop_is_refused(method, base, tmp_pa
         start(base, edit)
 
 
+@pytest.mark.parametrize("name", ["trainable tokens", pytest.param("only tokens", marks=slow)])
+def test_trainable_tokens_are_unmerged_after_a_meta_start(name, base):
+    apply, params = start(base, EDITS[name])
+    whole = ps.unshard(params, None)
+    model = apply.bind(whole | {path: whole[path] + 1 for path in whole if "tokens_delta" in path})
+    (plain := load(base)).resize_token_embeddings(WORDS + 3)
+    model.merge_adapter()
+    assert not model(IDS).logits.allclose(plain(IDS).logits, atol=0.1)
+    with model.disable_adapter():
+        assert_close(model(IDS).logits, plain(IDS).logits, rtol=0, atol=1e-4)
+
+
 def test_a_bound_model_resizes_as_any_other(base):
     apply, params = ps.from_pretrained(base, None)
     rows = apply.bind(ps.unshard(params, None)).resize_token_embeddings(WORDS + 1).weight
