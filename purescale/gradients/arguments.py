@@ -1,15 +1,17 @@
 """The arguments that a function takes besides its parameters and its batch."""
 
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from purescale.layout.sharded import Sharded
+from purescale.layout.sharded import Sharded, is_sharded
 from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
+from purescale.trees.templates import Survey, attributes_of, fill
 from purescale.zero.session import Session
 
 
@@ -18,33 +20,38 @@ class Arguments:
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self._given: PyTree = args, kwargs
-        found = {id(x): x for x in _nodes(self._given) if isinstance(x, Sharded)}
-        self.trees, self._numbers = list(found.values()), {key: n for n, key in enumerate(found, start=1)}
+        survey = Survey(self._given, is_sharded, opens=_is_data)
+        self.trees: list[Sharded] = sorted(survey.holes, key=survey.path_to)  # Dicts may differ in order.
         self.layouts = tuple(tree.layout for tree in self.trees)
+        self._holders = [x for x in survey.reached.values() if survey.is_rebuilt(x) and not is_sharded(x)]
 
     def bound(self, fn: Callable[..., Any], session: Session, device: torch.device) -> Callable[..., Any]:
-        """`fn`, with these after those that it is called with."""
+        """`fn`, with these after those that it is called with. What holds a tree is a copy."""
         if not any(self._given):
             return fn
 
         def stays(node: PyTree) -> bool:
             """Such a container stays the caller's own, since `fn` may write to it."""
-            return not any(
-                isinstance(x, Sharded) or (isinstance(x, Tensor) and x.device != device) for x in _nodes(node)
-            )
+            leaves = optree.tree_leaves(node, is_leaf=is_sharded)
+            return not any(isinstance(x, Tensor) and x.device != device for x in leaves)
 
-        def passed(node: PyTree) -> PyTree:
-            if isinstance(node, Sharded):
-                return session.tree(self._numbers[id(node)])
-            return node if stays(node) else to_device(node, device)
+        given = optree.tree_map(lambda x: x if stays(x) else to_device(x, device), self._given, is_leaf=stays)
+        if not self.trees:
+            return lambda *first: fn(*first, *given[0], **given[1])
+        survey = Survey((given, self._holders), is_sharded, opens=_is_data)
+        weights = {id(tree): session.tree(number) for number, tree in enumerate(self.trees, start=1)}
+        (args, kwargs), copies = survey.template().fill([weights[id(tree)] for tree in survey.holes])
 
-        args, kwargs = optree.tree_map(passed, self._given, is_leaf=lambda x: _is_sharded(x) or stays(x))
-        return lambda *first: fn(*first, *args, **kwargs)
+        def call(*first: Any) -> Any:
+            before, result = list(map(attributes_of, copies)), fn(*first, *args, **kwargs)
+            for own, old, new in zip(self._holders, before, map(attributes_of, copies), strict=True):
+                fill(own, {name: x for name, x in new.items() if name not in old or old[name] is not x}, [])
+            return result
+
+        return call
 
 
-def _nodes(tree: PyTree) -> list[Any]:
-    return optree.tree_leaves(tree, is_leaf=_is_sharded)
-
-
-def _is_sharded(node: object) -> bool:
-    return isinstance(node, Sharded)
+def _is_data(value: object) -> bool:
+    """A callback may close over the optimizer's state, which is not to be gathered."""
+    is_ours = type(value).__module__.startswith("purescale.")
+    return not is_ours and not isinstance(value, nn.Module | FunctionType | MethodType)

@@ -18,7 +18,7 @@ from purescale.gradients.closing import ClosingVote
 from purescale.gradients.losses.passes import LossCache, MicrobatchPass
 from purescale.layout.layout import ShardLayout
 from purescale.layout.planning import plan_layout
-from purescale.layout.sharded import Sharded, bucket_leaves
+from purescale.layout.sharded import Sharded, bucket_leaves, is_sharded
 from purescale.layout.unreached import as_gradients, unmarked, unused_in
 from purescale.modules.autocast import mixed_precision, outside_autocast
 from purescale.sharding.mesh import along, axes_of, lone_backend, require_fit, require_same_layout
@@ -62,7 +62,7 @@ class OfWeights:
                 backend = self._backend or lone_backend(params.leaves, offload=layout.offload)
                 self._spaces[key] = Workspace(layout, backend, others, **self._options)
             return params, self._spaces[key]
-        nodes = optree.tree_leaves(params, is_leaf=lambda node: isinstance(node, Sharded))
+        nodes = optree.tree_leaves(params, is_leaf=is_sharded)
         if not nodes or any(isinstance(node, Sharded) for node in nodes):
             raise TypeError(
                 "params must be a tree of tensors, or the result of one ps.shard call on them all"

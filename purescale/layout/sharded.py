@@ -62,6 +62,10 @@ class Sharded:
 register_node(Sharded)
 
 
+def is_sharded(node: object) -> bool:
+    return isinstance(node, Sharded)
+
+
 def _compact(leaf: Any) -> Any:
     if isinstance(leaf, Tensor) and leaf.untyped_storage().nbytes() > leaf.nbytes:
         return leaf.detach().clone()

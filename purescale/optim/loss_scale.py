@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
-from purescale.layout.sharded import Sharded
+from purescale.layout.sharded import Sharded, is_sharded
 from purescale.layout.unreached import unmarked
 from purescale.optim.agreement import agreed
 from purescale.optim.rates import require
@@ -95,7 +95,7 @@ def all_finite(grads: PyTree, backend: Backend | None = None) -> Tensor:
         >>> ps.all_finite({"w": torch.tensor([1.0, torch.inf])})
         tensor(False)
     """
-    nodes = optree.tree_leaves(grads, is_leaf=lambda node: isinstance(node, Sharded))
+    nodes = optree.tree_leaves(grads, is_leaf=is_sharded)
     layouts = [node.layout for node in nodes if isinstance(node, Sharded)]
     if backend is None and any(layout.ranks > 1 for layout in layouts):
         raise ValueError("these gradients are spread over several ranks: pass the backend to all_finite")

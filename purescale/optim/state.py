@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import optree
 from torch import Tensor
 
-from purescale.layout.sharded import Sharded
+from purescale.layout.sharded import Sharded, is_sharded
 from purescale.optim.trees import is_like, leaf_names, one_level
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree
@@ -82,7 +82,7 @@ def named_slots(state: PyTree, params: PyTree) -> tuple[optree.PyTreeSpec, dict[
 
     A dict or a named tuple names its own slots. Any other state is the one slot "".
     """
-    if not optree.tree_leaves(state, is_leaf=lambda node: isinstance(node, Sharded)):
+    if not optree.tree_leaves(state, is_leaf=is_sharded):
         return optree.tree_structure(state), {}
     if not (isinstance(state, dict) or optree.is_namedtuple(state)) or is_like(state, params):
         return optree.treespec_leaf(), {"": state}

@@ -8,7 +8,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purescale.layout.sharded import Sharded, put_parts, take_part
+from purescale.layout.sharded import Sharded, is_sharded, put_parts, take_part
 from purescale.trees.outline import PyTree, walk
 from purescale.trees.params import Params, Structure
 from purescale.trees.private import is_transformed
@@ -75,7 +75,7 @@ def union(params: PyTree, parts: Sequence[PyTree]) -> PyTree:
 
 def on_one_layout(tree: PyTree, params: PyTree) -> PyTree:
     """Layouts equal to that of `params` become that very object, which torch.compile compares at once."""
-    nodes, treespec = optree.tree_flatten(tree, is_leaf=lambda node: isinstance(node, Sharded))
+    nodes, treespec = optree.tree_flatten(tree, is_leaf=is_sharded)
     layout = params.layout if isinstance(params, Sharded) else None
     return treespec.unflatten(
         Sharded(params.layout, x.leaves) if isinstance(x, Sharded) and x.layout == layout else x

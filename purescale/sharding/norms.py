@@ -11,7 +11,7 @@ from torch import Tensor
 
 from purescale.comm.backend import Backend
 from purescale.layout.axes import AXES
-from purescale.layout.sharded import Sharded, bucket_leaves
+from purescale.layout.sharded import Sharded, bucket_leaves, is_sharded
 from purescale.layout.unreached import unmarked
 from purescale.sharding.mesh import along, require_fit
 from purescale.trees.outline import PyTree, walk
@@ -37,7 +37,7 @@ def global_norm(grads: PyTree, backend: Backend | None = None) -> Tensor:
         tensor(5.)
     """
     found, small = [], defaultdict(list)
-    for node in optree.tree_leaves(grads, is_leaf=_is_sharded):
+    for node in optree.tree_leaves(grads, is_leaf=is_sharded):
         if isinstance(node, Tensor) and node.numel() <= _SMALL:
             small[node.device, node.dtype].append(node.flatten())
         else:
@@ -54,9 +54,7 @@ def norms(tree: PyTree, backend: Backend | None = None) -> PyTree:
         {'a': tensor(5.), 'b': tensor(1.)}
     """
     return optree.tree_map(
-        lambda x: _sharded_norms(x, backend) if isinstance(x, Sharded) else _norm(x),
-        tree,
-        is_leaf=_is_sharded,
+        lambda x: _sharded_norms(x, backend) if is_sharded(x) else _norm(x), tree, is_leaf=is_sharded
     )
 
 
@@ -72,9 +70,7 @@ def vdot(a: PyTree, b: PyTree, backend: Backend | None = None) -> Tensor:
     if [path for path, _ in ours] != [path for path, _ in theirs]:
         raise ValueError(_UNLIKE)
     pairs = [(x, y) for (_, x), (_, y) in zip(ours, theirs, strict=True)]
-    terms = [
-        _sharded_dot(x, y, backend) if _is_sharded(x) or _is_sharded(y) else _dot(x, y) for x, y in pairs
-    ]
+    terms = [_sharded_dot(x, y, backend) if is_sharded(x) or is_sharded(y) else _dot(x, y) for x, y in pairs]
     return torch.stack(terms).sum() if terms else torch.zeros(())
 
 
@@ -121,7 +117,7 @@ def _sharded_norms(tree: Sharded, backend: Backend | None) -> PyTree:
 
 
 def _sharded_dot(a: PyTree, b: PyTree, backend: Backend | None) -> Tensor:
-    if not (_is_sharded(a) and _is_sharded(b)) or (a.layout is not b.layout and _cut(a) != _cut(b)):
+    if not (is_sharded(a) and is_sharded(b)) or (a.layout is not b.layout and _cut(a) != _cut(b)):
         raise ValueError(_UNLIKE)
     own, others = _CountedOnce(a, backend), bucket_leaves(b)
     total = sum((_dot(leaf, others[number][1]) for number, leaf in own.leaves.items()), own.zero)
@@ -145,10 +141,6 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     # Unlike torch.vdot, `sum` adds pairwise, which keeps the digits of a large buffer.
     terms: Tensor = unmarked(a).to(torch.promote_types(a.dtype, torch.float32)).conj() * unmarked(b)
     return terms.sum()
-
-
-def _is_sharded(node: object) -> bool:
-    return isinstance(node, Sharded)
 
 
 never_compile(global_norm)

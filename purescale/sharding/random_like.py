@@ -6,7 +6,7 @@ import optree
 import torch
 from torch import Tensor
 
-from purescale.layout.sharded import Sharded, bucket_leaves
+from purescale.layout.sharded import Sharded, bucket_leaves, is_sharded
 from purescale.layout.split import Share, share_of
 from purescale.trees.generators import fold_key
 from purescale.trees.outline import PyTree, join, walk
@@ -35,7 +35,7 @@ def random_like(tree: PyTree, key: int) -> PyTree:
             raise TypeError(f"random_like takes a tree of tensors, but {path!r} is {type(node).__name__}")
         if id(node) not in made:
             made[id(node)] = _like(node, key, path)
-    return optree.tree_map(lambda node: made[id(node)], tree, is_leaf=lambda node: isinstance(node, Sharded))
+    return optree.tree_map(lambda node: made[id(node)], tree, is_leaf=is_sharded)
 
 
 def _like(node: Tensor | Sharded, key: int, path: str) -> Tensor | Sharded:

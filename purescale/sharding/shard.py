@@ -18,7 +18,7 @@ from purescale.layout.layout import Placement, ShardLayout
 from purescale.layout.ownership import empty_in_room, empty_pinned
 from purescale.layout.planning import default_bucket_bytes, expert_splits, plan_layout
 from purescale.layout.precision import as_stored
-from purescale.layout.sharded import Sharded, fill
+from purescale.layout.sharded import Sharded, fill, is_sharded
 from purescale.layout.tensor_plan import TensorPlan, tensor_splits
 from purescale.sharding.mesh import along, axes_of, lone_backend, require_same_layout
 from purescale.trees.dry import IS_DRY, note_role
@@ -139,7 +139,7 @@ def shard(
 
 
 def _check_options(params: PyTree, zero: int, bucket_bytes: int | None, **dtypes: object) -> None:
-    leaves = optree.tree_leaves(params, is_leaf=lambda node: isinstance(node, Sharded))
+    leaves = optree.tree_leaves(params, is_leaf=is_sharded)
     if any(isinstance(leaf, Sharded) for leaf in leaves):
         raise TypeError("these parameters are sharded already; call ps.unshard first")
     if any(isinstance(leaf, torch.nn.Module) for leaf in leaves):

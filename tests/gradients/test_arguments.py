@@ -1,5 +1,10 @@
 """Further arguments of a loss, and a second model among them."""
 
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from types import SimpleNamespace
+
 import optree
 import pytest
 import torch
@@ -140,6 +145,67 @@ def test_with_weights_takes_trees_by_keyword_and_keeps_the_callers_containers():
         return ps.with_weights(fn, backend)(params, X[backend.rank], log := [], weights=weights), log
 
     assert_close(simulate(run, 2)[1], (Net(1, blocks=4)(Net(0)(X[1])).detach(), [1]))
+
+
+@dataclass(frozen=True, slots=True)
+class Teacher:
+    run: object
+
+
+def test_trees_are_found_in_objects_which_keep_what_is_set_on_them():
+    def run(backend):
+        def loss_fn(params, x, held, by_name):
+            held.rows, held.log[:] = len(x), ["ran"]
+            return (held.teacher.run(apply(params, x)) - apply(by_name["a"], apply(by_name["b"], x))).mean()
+
+        apply, params, critic, weights = both(backend, {}, {})
+        held = SimpleNamespace(teacher=(teacher := Teacher(partial(critic, weights))), log=[])
+        pairs = [(name, ps.shard(ps.functional(model)[1], backend)) for name, model in others.items()]
+        by_name = dict(pairs[:: 1 if backend.rank else -1])
+        loss, grads = ps.value_and_grad(loss_fn, backend)(params, X[backend.rank], held, by_name)
+        assert held.teacher is teacher and held.rows and held.log == ["ran"]
+        return loss, whole(grads, backend)
+
+    others = {"a": Net(2), "b": Net(3)}
+    wanted = expected(lambda model, other: (other(model(X[:2])) - others["a"](others["b"](X[:2]))).mean())
+    assert_close(simulate(run, 2)[0], wanted)
+
+
+def test_a_tree_that_is_closed_over_says_how_to_pass_it():
+    apply, params, critic, weights = both(None, {}, {})
+    grad_fn = ps.value_and_grad(lambda params, x, fn: fn(apply(params, x)).mean())
+    with pytest.raises(TypeError, match=r"grad_fn\(params, batch, other\)"):
+        grad_fn(params, X[0], lambda y: critic(weights, y))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"zero": 0, "offload": True}, marks=pytest.mark.exhaustive)]
+)
+def test_a_generator_and_a_critic_with_buffers_take_turns(options):
+    models = [Net(0), nn.Sequential(Net(1), nn.BatchNorm1d(4), Net(2)).double()]
+
+    def run(backend):
+        def loss_fn(turn, own, buffers, x, other):
+            first, second = (other, own) if turn else (own, other)
+            y, buffers = critic.with_buffers(second, buffers, generator(first, x))
+            return (y - turn).square().mean(), buffers
+
+        (generator, critic), trees = zip(*map(ps.functional, models), strict=True)
+        trees, opt = [ps.shard(x, backend, **options) for x in trees], ps.optim.sgd(0.1, momentum=0.9)
+        states, buffers = list(map(opt.init, trees)), critic.buffers
+        grad_fns = [ps.value_and_grad(partial(loss_fn, turn), backend) for turn in (0, 1)]
+        for x, n in product(X, (0, 1)):
+            rows = x.tensor_split(2)[backend.rank]
+            _, grads, buffers = grad_fns[n](trees[n], rows, trees[1 - n], buffers=buffers)
+            trees[n], states[n] = ps.step(opt, trees[n], states[n], grads, backend, donate=True)
+        return [whole(trees[0], backend), whole(trees[1], backend) | buffers]
+
+    found, opts = simulate(run, 2)[0], [torch.optim.SGD(x.parameters(), 0.1, 0.9) for x in models]
+    for x, turn in product(X, (0, 1)):
+        opts[turn].zero_grad()
+        (models[1](models[0](x)) - turn).square().mean().backward()
+        opts[turn].step()
+    assert_close(found, [dict(x.state_dict()) for x in models])
 
 
 def test_ranks_pass_the_same_trees():

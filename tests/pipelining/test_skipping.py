@@ -161,7 +161,6 @@ def joined(batches):
 
 
 def train_on_images(backend, model, cuts, example, shares, zero=0):
-    model = FAMILIES[model].build() if isinstance(model, str) else model
     mesh = backend.mesh(pipe=2, data=len(shares))
     stages = ps.split(model, example=example, **cuts)
     sizes = {"devices": 2, "microbatches": 3, "stages_per_device": len(stages) // 2}
@@ -187,14 +186,7 @@ def test_rows_may_have_any_number_of_images(name, tokens, cuts, replicas, engine
     model = FAMILIES[name].build()
     counts = [[[0, 0], [2, 0, 1], [1]], [[0], [0, 0]]][:replicas]
     shares = [[conversations(images, tokens) for images in share] for share in counts]
-    # A transformers model that is unpickled in a new process gathers no hidden states, so it is built.
-    arguments = (
-        name if engine == "auto" else model,
-        cuts,
-        conversations([1], tokens),
-        shares,
-        3 * (replicas > 1),
-    )
+    arguments = model, cuts, conversations([1], tokens), shares, 3 * (replicas > 1)
     found = ps.launch(train_on_images, *arguments, ranks=2 * replicas, engine=engine)[0]
     expected = gradients_of(model, model(**joined([x for share in shares for x in share])).loss)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
