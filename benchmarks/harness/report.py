@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarks.harness.definition import Row
-from benchmarks.harness.figures import figure_rows, is_tie
+from benchmarks.harness.excerpts import excerpt
+from benchmarks.harness.figures import SUMMARIES, figure_rows, is_tie, summary
 from benchmarks.harness.records import Record
 
 PLACE = re.compile(r"^(<!-- benchmark: (\S+) -->\n).*?^(<!-- /benchmark -->)", re.DOTALL | re.MULTILINE)
@@ -20,15 +21,18 @@ def markdown(record: Record) -> str:
 def filled(text: str, records: Mapping[str, Record]) -> str:
     """`text` with new tables between `<!-- benchmark: NAME -->` and `<!-- /benchmark -->`.
 
-    The name "figures" stands for the README's table.
+    NAME is a record's, one of `SUMMARIES`, or "figures" for the README's table.
     """
 
     def fill(place: re.Match[str]) -> str:
         opening, name, closing = place.groups()
         if name == "figures":
             body = _table(figure_rows(records))
+        elif name in SUMMARIES:
+            rows, hardware = summary(SUMMARIES[name], records)
+            body = f"{_table(rows)}\n`python -m benchmarks run NAME` {hardware}.\n"
         else:
-            body = markdown(records[name]) if name in records else "No result is recorded.\n"
+            body = markdown(excerpt(records[name])) if name in records else "No result is recorded.\n"
         return f"{opening}\n{body}\n{closing}"
 
     return PLACE.sub(fill, text)

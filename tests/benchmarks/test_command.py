@@ -45,11 +45,11 @@ def test_the_gate_fails_on_a_slower_run_and_passes_on_a_faster_one(toy):
 
 
 def test_docs_are_redrawn_from_the_record(toy, tmp_path):
-    invoke("run", "--record")
+    assert "| 1,234 ± 10     | 1.250 ± 0.010 | 1,000 / 90 |" in invoke("run", "--record").output
     assert invoke("docs").exit_code == 0
     page = (tmp_path / "docs/page.md").read_text()
     assert page.startswith("Above.\n<!-- benchmark: toy -->\n\nA toy.") and page.endswith("-->\nBelow.\n")
-    assert r"| purescale \| toy | 1,234 ± 10     | 1.250 ± 0.010 | 1,000 / 90 |" in page
+    assert r"| purescale \| toy | 1.250 ± 0.010 | 1,000    |" in page
     assert "`python -m benchmarks run toy` on " in page and "stale" not in page
     assert (tmp_path / "docs/images/toy.png").read_bytes().startswith(b"\x89PNG")
 
@@ -82,6 +82,18 @@ def test_a_ratio_inside_its_own_spread_is_a_tie(ours, in_table, in_readme, monke
     assert in_table in table and "1.000 ± 0.000 " in table
     readme = " ".join(filled(PAGE.replace("toy", "figures"), records).split())
     assert f"| Toy | peer, the fastest | {in_readme} | 9 against 10 |" in readme
+
+
+def test_a_summary_names_each_rows_command_and_machine(monkeypatch):
+    ratios = {"peer": 1.0, "purescale": 2.0}
+    rows = [{"contender": name, "speed ratio": {"mean": mean, "std": 0.0}} for name, mean in ratios.items()]
+    runs = [("a", False, "old"), ("b", False, "new"), ("b", True, "new")]
+    records = [Record(name, full, "", machine, Table("", rows)) for name, full, machine in runs]
+    jobs = [figures.Figure("job", name, "purescale", "peer") for name in ("a", "b", "b-full", "unrecorded")]
+    monkeypatch.setitem(figures.SUMMARIES, "toy", jobs)
+    page = " ".join(filled(PAGE, {record.name: record for record in records}).split())
+    assert r"| `a`\*: job | peer | 2.00 ± 0.00 | | | `b`: job |" in page and "| `b --full`: job |" in page
+    assert r"on new; \*on old." in page and "unrecorded" not in page
 
 
 def test_a_changed_benchmark_prints_its_command_and_is_not_recorded(toy, tmp_path):
