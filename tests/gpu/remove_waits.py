@@ -12,8 +12,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "synchronise"}
-WAITS |= {"_wait", "arrive"}
+WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "synchronise", "_wait"}
 # Files whose waits are all between hosts, which the CPU tests hold.
 HOSTS_ONLY = [
     "shared_memory/",

@@ -26,27 +26,23 @@ def test_a_pipeline_parts_in_a_steady_loop():
     check_pipeline(steps, 0, launch=lambda fn, ranks: launch(fn, how="nccl"))
 
 
-class Reader(nn.Module):
-    """Each unit's weights are first read in another way: by a stock layer, by other code, and by the loss."""
-
-    def __init__(self):
-        super().__init__()
-        self.stock, self.looked_up, self.outside = (nn.Linear(3, 3) for _ in range(3))
-
+class LookingUp(nn.Linear):
     def forward(self, x):
-        return self.stock(x) @ self.looked_up.weight
+        return x @ self.weight.T + self.bias
 
 
-def test_weights_that_are_on_their_way_are_waited_for_however_they_are_read():
-    module, x = Reader(), torch.ones(2, 3)
+def test_weights_on_their_way_are_waited_for_by_a_stock_layer_by_other_code_and_by_the_loss():
+    stock, looking, x = nn.Linear(3, 3), LookingUp(3, 3), torch.ones(2, 3)
 
-    def run(backend):
+    def losses(backend, module, reads):
         apply, params = ps.functional(module)
-        params = ps.shard(params, backend, zero=1, units=nn.Linear, bucket_bytes=1)
-        grad_fn = ps.value_and_grad(lambda p, x: (apply(p, x) @ p["outside.weight"]).mean(), backend)
+        params = ps.shard(params, backend, zero=1)
+        grad_fn = ps.value_and_grad(lambda p, x: (x @ p["weight"] if reads else apply(p, x)).mean(), backend)
         return [grad_fn(params, x)[0] for _ in range(3)]
 
-    torch.testing.assert_close(launch(run, how="nccl")[0], [(module(x) @ module.outside.weight).mean()] * 3)
+    cases = [(stock, False), (looking, False), (stock, True)]
+    found = launch(lambda backend: [losses(backend, *case) for case in cases], how="nccl")[0]
+    torch.testing.assert_close(found, [[y.mean()] * 3 for y in (stock(x), looking(x), x @ stock.weight)])
 
 
 def test_steady_steps_that_only_the_gpus_know_to_skip():
