@@ -73,7 +73,7 @@ def save_pretrained(
     if hasattr(model, "peft_config"):
         paths = together(partial(adapter_paths, model, outline))
         weights = _gathered(params, paths, backend)
-        on_writer(lambda: write_adapters(locate(folder), model, weights, dtype))
+        on_writer(lambda: write_adapters(locate(folder), model, weights, buffers or apply.buffers, dtype))
         return
     plan: _SavePlan = together(partial(_SavePlan, apply, model, outline, buffers, dtype, max_file_bytes))
     out, configs = on_writer(locate, folder), on_writer(_configs, plan.model)

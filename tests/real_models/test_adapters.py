@@ -1,5 +1,6 @@
 """peft's models from a meta start, against the same steps on a model that transformers has loaded."""
 
+import copy
 from contextlib import nullcontext
 
 import cloudpickle
@@ -55,7 +56,7 @@ def adapt(config, words=None, **resizing):
         if words:
             model.resize_token_embeddings(words, **resizing)
         # PiSSA assigns its results to the adapter, so that must be on meta too.
-        is_pissa = getattr(config(), "init_lora_weights", None) == "pissa"
+        is_pissa = getattr(config(), "init_lora_weights", None) in ("pissa", "olora")
         with ps.meta_parameters() if is_pissa and model.device.type == "meta" else nullcontext():
             return peft.get_peft_model(model, config())
 
@@ -88,6 +89,7 @@ EDITS = {
     "saved modules": adapt(lambda: lora(modules_to_save=["embed_tokens", "lm_head"]), WORDS + 3),
     "trainable tokens": adapt(lambda: lora(trainable_token_indices=[1, WORDS + 1]), WORDS + 3),
     "pissa": adapt(lambda: lora(init_lora_weights="pissa")),
+    "olora": adapt(lambda: lora(init_lora_weights="olora")),
     "all": adapt(lambda: lora(target_modules="all-linear", rank_pattern={"v_proj": 3})),
     "embeddings": adapt(lambda: lora(target_modules=["embed_tokens", "lm_head"])),
     "tied copies": adapt(lambda: lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True), WORDS - 1),
@@ -117,7 +119,9 @@ def test_a_peft_model_starts_trains_and_exports_as_in_peft(name, tied, zero, tmp
     assert first.keys() == dict(plain.named_parameters()).keys()
     with torch.no_grad():
         for path, weight in plain.named_parameters():
-            is_drawn = name != "pissa" and any(x in path for x in ("lora_A", "embedding_B", "hada"))
+            is_drawn = name not in ("pissa", "olora") and any(
+                x in path for x in ("lora_A", "embedding_B", "hada")
+            )
             if is_drawn:
                 assert_close(first[path].std(), weight.std(), rtol=0.3, atol=0)
             else:
@@ -128,6 +132,34 @@ def test_a_peft_model_starts_trains_and_exports_as_in_peft(name, tied, zero, tmp
     again.resize_token_embeddings(plain.config.vocab_size)
     again = peft.PeftModel.from_pretrained(again, tmp_path / "out")
     assert_close(again(input_ids=ids).logits, plain(input_ids=ids).logits, rtol=0, atol=1e-3)
+
+
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptEncoderConfig(**PROMPT, encoder_hidden_size=8),
+        peft.VeraConfig(r=2, target_modules=["q_proj"]),
+        pytest.param(peft.PromptTuningConfig(**PROMPT), marks=slow),
+        pytest.param(peft.PrefixTuningConfig(**PROMPT), marks=slow),
+    ],
+)
+def test_adapters_that_store_more_than_parameters_are_exported(config, base, tmp_path):
+    plain = train_plainly(peft.get_peft_model(load(base), config).eval())
+    apply, params = ps.functional(plain)
+    simulate(lambda backend: ps.save_pretrained(tmp_path, apply, ps.shard(params, backend), backend))
+    assert_close(peft.PeftModel.from_pretrained(load(base), tmp_path)(IDS).logits, plain(IDS).logits)
+
+
+def test_an_adapters_trained_buffers_are_exported(tmp_path):
+    net, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)), torch.randn(5, 3)
+    config = peft.LoraConfig(r=1, target_modules=["0"], modules_to_save=["1"])
+    apply, params = ps.functional(plain := peft.get_peft_model(copy.deepcopy(net), config))
+    ps.save_pretrained(tmp_path, apply, params, None, buffers=apply.with_buffers(params, apply.buffers, x)[1])
+    plain(x)
+    assert_close(peft.PeftModel.from_pretrained(net, tmp_path)(x), plain.eval()(x))
 
 
 def test_the_seed_alone_decides_the_start(base):
