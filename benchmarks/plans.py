@@ -180,7 +180,7 @@ def step_of(plan: Any, workload: Workload, backend: ps.Backend) -> Step:
     names |= {"example": workload.batch(1, 0), "inputs": _tokens}
     exec(plan.code, names)
     params, grad_fn, mesh, opt = names["params"], names["grad_fn"], names["mesh"], ps.optim.adamw(1e-3)
-    state, ranks = opt.init(params), mesh.along("replica", "data")
+    state, ranks = opt.init(params), mesh.rows
     batch = {
         name: x.chunk(ranks.size)[ranks.rank]
         for name, x in workload.batch(workload.rows * mesh.size, 0).items()

@@ -1,5 +1,6 @@
 """`purescale plan`: predict the layouts of a transformers model on a cluster, and show the best."""
 
+import gc
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from purescale.cli.flags import count, positive
 from purescale.cli.job import REMATS
+from purescale.collector import collector_paused
 from purescale.files import local_path
 
 if TYPE_CHECKING:
@@ -54,8 +56,9 @@ def plan(flags: Namespace) -> None:
     from rich.progress import track
 
     errors = Console(stderr=True, quiet=flags.json)
-    with errors.status("Reading the model"):
+    with errors.status("Reading the model"), collector_paused():  # Imports leave little garbage.
         search = search_of(flags, model_of(flags.config, flags.length))
+        gc.freeze()
     is_hidden = flags.json or not errors.is_terminal
     plans = search.run(
         partial(track, description="Meshes", console=errors, transient=True, disable=is_hidden)
@@ -115,13 +118,23 @@ def search_of(flags: Namespace, traced: "TracedModel") -> "Search":
 def _print_table(plans: list["Plan"]) -> None:
     from rich import box
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
-    titles = "", "mesh", "zero", "micro-\nbatches", "schedule", "remat", "step, s", "GiB", "MFU"
-    table: Any = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    titles: Any = (
+        "",
+        "mesh",
+        "zero",
+        "micro-\nbatches",
+        Column("schedule", no_wrap=True),
+        "remat",
+        "step, s",
+        "GiB",
+        "MFU",
+    )
+    table = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for number, each in enumerate(plans, 1):
         mesh = " ".join(f"{axis}={size}" for axis, size in each.mesh.items())
-        schedule = (each.schedule or "") + f" x{each.stages_per_device}" * (each.stages_per_device > 1)
+        schedule = (each.schedule or "") + f"\nx{each.stages_per_device}" * (each.stages_per_device > 1)
         memory = f"{each.peak_bytes / 2**30:.1f}" + ", too much" * (not each.fits)
         cells = number, mesh, each.zero, each.microbatches, schedule, each.remat, f"{each.step_seconds:.3g}"
         table.add_row(*map(str, cells), memory, f"{each.utilisation:.0%}")

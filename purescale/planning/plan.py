@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -83,8 +84,8 @@ def plan(
         loss_fn, inputs: As for `split`. By default the loss is the cross-entropy of the first output, and is
             taken to be a `Mean`.
         experts: A regex for `shard`'s `experts`, which adds the `expert` axis to the search.
-        compile: Whether the repeated blocks are compiled; by default they are on GPUs. So is a loss that
-            is a `Mean` or `Sum`.
+        compile: Whether the repeated blocks are compiled; by default they are on GPUs, unless experts break
+            their graphs. So is a loss that is a `Mean` or `Sum`.
         mesh, zero, microbatches, schedule, remat: Each fixes that choice. If all are fixed, that one plan is
             returned even if it does not fit.
 
@@ -119,10 +120,11 @@ class Search(NamedTuple):
         self._check()
         bounds = []
         for mesh in track([tuple(self.mesh.items())] if self.mesh else self._meshes()):
-            for choice in self._choices(mesh):
-                traces = self._trace(choice), self.traced.plain
-                seconds, peak, _ = predict(*traces, self.cluster, choice, self.rows, exact=False)
-                bounds.append((sum(seconds.values()), peak, choice))
+            with suppress(*[] if self.mesh or not bounds else [ValueError]):  # The model may refuse an axis.
+                for choice in self._choices(mesh):
+                    traces = self._trace(choice), self.traced.plain
+                    seconds, peak, _ = predict(*traces, self.cluster, choice, self.rows, exact=False)
+                    bounds.append((sum(seconds.values()), peak, choice))
         if not bounds:
             raise ValueError(self._why_none())
         fitting = [bound for bound in bounds if bound[1] <= self.cluster.memory_bytes]
@@ -170,10 +172,8 @@ class Search(NamedTuple):
         sizes = {
             "pipe": _divisors(devices, len(traced.plain.order)),
             "expert": _divisors(math.gcd(devices, traced.count_experts())),
-            "context": _divisors(
-                devices, max(traced.length // 2048, 2) if attends and "context" in AXES else 1
-            ),
-            "tensor": _divisors(math.gcd(devices, node) if traced.blocks and "tensor" in AXES else 1),
+            "context": _divisors(devices, max(traced.length // 2048, 2) if attends else 1),
+            "tensor": _divisors(math.gcd(devices, node) if traced.blocks else 1),
         }
         meshes = []
         for pipe, *inner in product(*sizes.values()):

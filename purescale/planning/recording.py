@@ -3,7 +3,7 @@
 import math
 import weakref
 from bisect import bisect_right
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
@@ -96,7 +96,8 @@ class Recorder(OperatorMode):
             self._place = None
         elif not (traits := traits_of(operator)).needs_no_kernel:
             with as_plain_tensors():
-                reads = {} if traits.is_blank else self._sized([args, kwargs], -1)
+                given = args[1:] if operator.name() == "aten::copy_" else [args, kwargs]
+                reads = {} if traits.is_blank else self._sized(given, -1)
                 writes = self._sized(result, self._place[0])
             flops: float = flops_of(operator, args, kwargs, result)
             kind = _CAST if operator.name() == "aten::_to_copy" else MATMUL
@@ -151,7 +152,12 @@ class Recorder(OperatorMode):
         for piece, phase, flops, kind, reads, writes in self._operations:
             work = self._pieces[piece].work[min(phase, INPUTS) if is_whole[piece] else phase]
             work[min(kind, ATTENTION)] += self._by_rows(flops)
-            read = dict(ChainMap(*(sources.get(value, {value: size}) for value, size in reads.items())))
+            read = {}
+            for value, size in reads.items():  # Of a part of a fused result, only that part is computed.
+                share = size.sum() / (value.size.sum() or 1)
+                read |= (
+                    {x: n * share for x, n in sources[value].items()} if value in sources else {value: size}
+                )
             for value in writes:
                 if compiled[piece] and reads and not flops and value not in stored:
                     if value.readers and all(x.piece == piece and not x.flops for x in value.readers):

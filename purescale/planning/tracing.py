@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from purescale.comm import Backend
 from purescale.gradients import Sum, value_and_grad
-from purescale.layout.axes import Mesh
+from purescale.layout.axes import VALUE_AXES, Mesh
 from purescale.layout.buckets import Bucket
 from purescale.layout.layout import ShardLayout
 from purescale.layout.planning import default_bucket_bytes
@@ -78,7 +78,7 @@ class TracedModel:
         blocks = repeated_blocks(Snapshot(model))
         self.blocks = "|".join(sorted({re.sub(r"\d+", r"\\d+", re.escape(path)) for path in blocks}))
         self.dtype = torch.bfloat16 if device == "cuda" else None
-        self.compile = bool(blocks) and (device == "cuda" if compile is None else compile)
+        self.compile = bool(blocks) and (device == "cuda" and not experts if compile is None else compile)
         self._blocks, self._repeats = blocks, dict[str, list[str]]()
         for parent in {path.rpartition(".")[0] for path in blocks}:
             paths = [join(parent, name) for name, _ in model.get_submodule(parent).named_children()]
@@ -179,7 +179,7 @@ class TracedModel:
                     own += stop - start, 1 / len(bucket.entries)
         blocks = [place in self._blocks for place in places]
         # The count of a compiled mean would take another forward pass, and split values are not compiled.
-        compiles_loss = self.compile and self._has_count and layout.size("context", "tensor") == 1
+        compiles_loss = self.compile and self._has_count and layout.size(*VALUE_AXES) == 1
         compiled = [self.compile and is_block for is_block in blocks]
         compiled[-1] |= compiles_loss
         pieces = recorder.costs(compiled, [is_block and (self.compile or recomputed) for is_block in blocks])

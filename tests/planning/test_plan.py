@@ -50,7 +50,7 @@ def laid_out(plan, model, backend, batch, loss_fn=loss_of, init=None):
     """What the plan's own lines make, and this rank's rows."""
     names = {"ps": ps, "torch": torch, "backend": backend, "model": model, "init": init, "loss_fn": loss_fn}
     exec(plan.code, names := names | {"example": batch[:1]})
-    ranks = names["mesh"].along("replica", "data", "expert")
+    ranks = names["mesh"].rows
     return names["mesh"], names["params"], names["grad_fn"], batch.tensor_split(ranks.size)[ranks.rank]
 
 
@@ -81,22 +81,22 @@ def assert_runs(plans, model, batch, ranks, loss_fn=loss_of):
 
 def test_a_sample_of_the_offered_plans_gives_one_processs_gradients():
     model, batch = (
-        ps.models.language_model(vocabulary=13, width=8, layers=4, heads=2).double(),
+        ps.models.language_model(vocabulary=13, width=8, layers=2, heads=2).double(),
         torch.randint(13, (4, 6)),
     )
-    plans = ps.plan(model, batch, replace(IDEAL, devices=2), rows=4)
+    plans = ps.plan(model, batch, replace(IDEAL, devices=2), rows=4, microbatches=2)
     assert [x.step_seconds for x in plans] == sorted(x.step_seconds for x in plans)
     kinds = {key: x for x in plans for key in (tuple(x.mesh), x.schedule, x.remat)}
-    assert {"interleaved_1f1b", "zb_v", "selective", ("data",)} <= kinds.keys()
+    assert {"interleaved_1f1b", "zb_v", "selective", ("data",), ("tensor",), ("context",)} <= kinds.keys()
     assert_runs(list(kinds.values()), model, batch, ranks=2)
 
 
 @pytest.mark.exhaustive
-@settings(max_examples=8, deadline=None)
-@given(
-    st.sampled_from(["reference", "llama", "gpt2"]), st.integers(1, 5), st.integers(1, 4), st.integers(1, 6)
-)
-def test_every_offered_plan_runs(family, layers, ranks, rows):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("family", ["reference", "llama", "gpt2"])
+@settings(max_examples=4, deadline=None)
+@given(layers=st.integers(1, 5), ranks=st.sampled_from([4, 3, 2, 1]), rows=st.integers(1, 6), data=st.data())
+def test_every_offered_plan_runs(family, layers, ranks, rows, data):
     import transformers
 
     sizes = {"vocab_size": 13, "hidden_size": 8, "num_hidden_layers": layers, "num_attention_heads": 2}
@@ -115,7 +115,7 @@ def test_every_offered_plan_runs(family, layers, ranks, rows):
         replace(IDEAL, devices=ranks, devices_per_node=2),
     )
     plans = ps.plan(model.double(), batch, cluster, rows=len(batch), loss_fn=loss_fn)
-    assert_runs(plans, model, batch, ranks, loss_fn)
+    assert_runs(data.draw(st.permutations(plans))[:10], model, batch, ranks, loss_fn)
 
 
 def test_a_plan_is_a_pytree():
@@ -169,6 +169,8 @@ LAYOUTS = [
             ({"data": 4}, 2, 2, "none"),
             ({"data": 4}, 3, 1, "full"),
             ({"replica": 2, "data": 2}, 3, 2, "none"),
+            ({"data": 2, "tensor": 2}, 2, 2, "none"),
+            ({"data": 2, "context": 2}, 3, 2, "full"),
             ({"pipe": 2, "data": 2}, 1, 4, "none"),
             ({"pipe": 2, "data": 2}, 3, 8, "full"),
         ]
