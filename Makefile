@@ -7,7 +7,7 @@ EMULATOR := $(BIN)/python -m tests.emulated_gpu $(if $(REQUIRE_EMULATOR),,--or-s
 # Each launch of ranks starts a fresh Python, which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: families hunt faults installs demo test test-emulated test-gpu sweeps waits kills reference lint bench bench-full bench-gate
+.PHONY: docs families hunt faults installs demo test test-emulated test-gpu sweeps waits kills reference lint bench bench-full bench-gate
 
 demo: .venv/runtime
 	$(BIN)/purescale train
@@ -32,6 +32,13 @@ waits: .venv/dev
 
 reference: .venv/dev
 	$(BIN)/python docs/reference.py
+
+# The pages link to files all over the checkout, so MkDocs gets a folder of links with the same shape.
+docs: .venv/runtime
+	$(BIN)/pip install --quiet $$($(BIN)/pip list --format=freeze | grep '^torch==') --editable ".[docs]"
+	mkdir -p build/pages
+	ln -sf $(addprefix ../../,README.md CHANGELOG.md LICENSE benchmarks docs examples purescale) build/pages
+	$(BIN)/mkdocs build
 
 families: .venv/dev
 	$(BIN)/python -m tests.real_models.walk

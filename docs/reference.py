@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ INTRODUCTION = """\
 Everything public, from the docstrings. What is not here is internal, and may change.
 """
 SECTION = re.compile(r"^(Args|Attributes|Raises|Returns):\n((?: {4}.*\n?)+)", re.MULTILINE)
+EXAMPLE = re.compile(r"^Example:\n((?: {4}.*\n|\n(?= {4}))+)", re.MULTILINE)
 
 
 def public() -> Iterator[tuple[str, Any]]:
@@ -58,6 +60,10 @@ def _as_list(section: re.Match[str]) -> str:
     return f"{section[1]}:\n\n" + "".join(f"- {line}\n" for line in lines)
 
 
+def _as_code(example: re.Match[str]) -> str:
+    return f"```pycon\n{textwrap.dedent(example[1])}```\n"
+
+
 def render() -> str:
     parts = [INTRODUCTION]
     for name, value in public():
@@ -66,7 +72,7 @@ def render() -> str:
         if arguments := signature(value):
             parts.append(f"```py\n{name.rpartition('.')[2]}{arguments}\n```\n")
         if callable(value) or isinstance(value, Attribute):
-            parts.append(SECTION.sub(_as_list, f"{inspect.getdoc(value)}\n"))
+            parts.append(EXAMPLE.sub(_as_code, SECTION.sub(_as_list, f"{inspect.getdoc(value)}\n")))
         else:
             parts.append(f"`{value!r}`\n")
     return "\n".join(parts)
