@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from purescale.checkpoint.names import NamedTree
-from purescale.checkpoint.regions import Region, region_of, strides_of
 from purescale.comm import Backend
 from purescale.comm.agreement import raising_together
 from purescale.layout.sharded import Sharded, describe, local_pieces
-from purescale.layout.split import Shape
+from purescale.layout.split import Share, share_of
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, join, walk
 from purescale.trees.params import Params
@@ -32,11 +31,11 @@ def fingerprints(tree: NamedTree, names: Collection[str], backend: Backend) -> d
 
     def add_up() -> Tensor:
         sums = torch.zeros(len(shapes), dtype=torch.int64, device=backend.device)
-        for name, region, values in _first_copies(tree, backend):
+        for name, values, share, start in _first_copies(tree, backend):
             if name in shapes:
                 if values.is_meta:
                     raise ValueError(f"the frozen {name!r} is a meta tensor, which has no values")
-                sums[places[name]] += _weighted_sum(values, region, shapes[name]).to(sums.device)
+                sums[places[name]] += _weighted_sum(values, share, start).to(sums.device)
         return sums
 
     totals = backend.all_reduce(raising_together(backend, add_up)).tolist() if shapes else []
@@ -46,7 +45,7 @@ def fingerprints(tree: NamedTree, names: Collection[str], backend: Backend) -> d
     }
 
 
-def _first_copies(tree: NamedTree, backend: Backend) -> Iterator[tuple[str, Region, Tensor]]:
+def _first_copies(tree: NamedTree, backend: Backend) -> Iterator[tuple[str, Tensor, Share, int]]:
     """Each element is on one rank's list."""
     for path, node in tree.nodes:
         if isinstance(node, Sharded):
@@ -54,23 +53,16 @@ def _first_copies(tree: NamedTree, backend: Backend) -> Iterator[tuple[str, Regi
             for bucket, piece, values in local_pieces(node):
                 is_first = layout.position("pipe") == layout.devices(bucket)[0]
                 if is_first and layout.position(*layout.copy_axes(bucket)) == 0:
-                    yield join(path, piece.path), region_of(piece), values
+                    yield join(path, piece.path), values, piece.share, piece.span.start
         elif isinstance(node, Tensor) and backend.rank == 0:
-            yield path, Region(0, node.numel()), node
+            yield path, node, share_of(tuple(node.shape)), 0
 
 
-def _weighted_sum(values: Tensor, region: Region, shape: Shape) -> Tensor:
+def _weighted_sum(values: Tensor, share: Share, start: int) -> Tensor:
     """Of each element's bits in float32 times an odd number for its place, so any one change shows."""
     total, flat = values.new_zeros((), dtype=torch.int64), values.detach().reshape(-1)
-    for start in range(region.start, region.stop, _AT_ONCE):
-        part = flat[start - region.start :][:_AT_ONCE]
-        part = part.real + part.imag if part.is_complex() else part
-        bits = part.float().contiguous().view(torch.int32).long()
-        for box in Region(start, start + len(bits), region.share).boxes(shape):
-            odd = total.new_ones(())
-            for indices, stride in zip(box.ranges, strides_of(shape), strict=True):
-                odd = odd[..., None] + 2 * stride * torch.arange(
-                    indices.start, indices.stop, device=odd.device
-                )
-            total += (box.view(bits, start) * odd).sum()
+    for first in range(0, len(flat), _AT_ONCE):
+        part = flat[first : first + _AT_ONCE]
+        bits = (part.real + part.imag if part.is_complex() else part).float().contiguous().view(torch.int32)
+        total += (bits * (2 * share.places(start + first, len(part), part.device) + 1)).sum()
     return total

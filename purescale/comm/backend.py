@@ -170,12 +170,8 @@ class Backend:
         The hosts first compare their lengths along `dim`. With `even` or `wait=False`, those must be equal.
         """
         rows = _dim_first(torch.atleast_1d(_check(x)), dim)
-        if (
-            even
-            or not wait
-            or not x.ndim
-            or not (lengths := collectives.uneven_lengths(self.group, len(rows)))
-        ):
+        lengths = [] if even or not wait or not x.ndim else collectives.uneven_lengths(self.group, len(rows))
+        if not lengths:
             return self._along_dim("all_gather", rows, dim, wait)
         padded = torch.cat([rows, rows.new_zeros(max(lengths) - len(rows), *rows.shape[1:])])
         parts = self._along_dim("all_gather", padded, dim, wait).chunk(self.size, dim)

@@ -35,7 +35,9 @@ class Arguments:
             leaves = optree.tree_leaves(node, is_leaf=is_sharded)
             return not any(isinstance(x, Tensor) and x.device != device for x in leaves)
 
-        given = optree.tree_map(lambda x: x if stays(x) else to_device(x, device), self._given, is_leaf=stays)
+        given: Any = optree.tree_map(
+            lambda x: x if stays(x) else to_device(x, device), self._given, is_leaf=stays
+        )
         if not self.trees:
             return lambda *first: fn(*first, *given[0], **given[1])
         survey = Survey((given, self._holders), is_sharded, opens=_is_data)

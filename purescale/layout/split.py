@@ -44,17 +44,15 @@ class Share(NamedTuple):
         first, *others = self._along_dims(device)
         return torch.meshgrid(first[rows], *others, indexing="ij")
 
-    def places(self, at: Tensor) -> Tensor:
-        """Where these elements of the flattened share lie in the flattened whole."""
+    def places(self, first: int, count: int, device: torch.device) -> Tensor:
+        """Where a run of the flattened share's elements lie in the flattened whole."""
+        at = torch.arange(first, first + count, device=device)
         if self.start is not None:
             return at + self.start
         places, stride = torch.zeros_like(at), 1
-        for indices, size in zip(self._along_dims(at.device)[::-1], self.whole[::-1], strict=True):
-            places, at, stride = (
-                places + stride * indices[at % len(indices)],
-                at // len(indices),
-                stride * size,
-            )
+        for indices, size in zip(self._along_dims(device)[::-1], self.whole[::-1], strict=True):
+            places += stride * indices[at % len(indices)]
+            at, stride = at // len(indices), stride * size
         return places
 
     def _along_dims(self, device: torch.device) -> list[Tensor]:

@@ -29,8 +29,6 @@ from purescale.modules.snapshot import Snapshot
 from purescale.trees.outline import join
 from purescale.trees.params import Structure
 
-_TOKEN_BACKUPS = "trainable_tokens_original"
-
 
 def transforms_for(
     snapshot: Snapshot, recomputed: frozenset[int], checkpoint: Any, compiles: bool
@@ -124,7 +122,7 @@ def _turn_adapters_off(layers: list[int], clone: Clone) -> None:
 
 def unfilled_token_backups(buffers: Tensors) -> dict[str, Tensor]:
     """peft keeps trainable tokens' first rows only to undo a merge, so only a bound module needs them."""
-    unfilled = {name: x for name, x in buffers.items() if x.is_meta and f".{_TOKEN_BACKUPS}." in name}
+    unfilled = {name: x for name, x in buffers.items() if x.is_meta and ".trainable_tokens_original." in name}
     return {name: torch.zeros_like(x, device="cpu") for name, x in unfilled.items()}
 
 
@@ -133,7 +131,7 @@ def back_up_tokens(modules: Iterable[Any]) -> None:
     for layer in modules:
         if "token_indices" in vars(layer) and not vars(layer).get("merged_adapters", True):
             for adapter, rows in layer.token_indices.items():
-                getattr(layer, _TOKEN_BACKUPS)[adapter] = layer.get_base_layer().weight.detach()[rows]
+                layer.trainable_tokens_original[adapter] = layer.get_base_layer().weight.detach()[rows]
 
 
 def kept_in_float32(module: nn.Module) -> Iterator[str]:

@@ -54,11 +54,9 @@ def _fill(out: Tensor, key: int, share: Share, start: int) -> None:
     """Write the values of the flattened share, from `start` on."""
     for first in range(0, len(out) if out.is_floating_point() or out.is_complex() else 0, _AT_ONCE):
         part = out[first : first + _AT_ONCE]
-        places = share.places(torch.arange(len(part), device=out.device) + start + first)
-        values = _normal(key, places)
-        part.copy_(
-            torch.complex(values, _normal(~key, places)) / math.sqrt(2) if out.is_complex() else values
-        )
+        places = share.places(start + first, len(part), out.device)
+        real = _normal(key, places)
+        part.copy_(torch.complex(real, _normal(~key, places)) / math.sqrt(2) if out.is_complex() else real)
 
 
 def _normal(key: int, places: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class _ForInput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, _: Tensor, weight: list[Tensor]) -> Tensor:
         ctx.save_for_backward(*weight)
-        return F.linear(x, *weight, bias).detach()
+        return F.linear(x, weight[0], bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

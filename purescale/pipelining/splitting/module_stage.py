@@ -50,8 +50,8 @@ def placeholder(name: str, shape: Collection[int], dtype: torch.dtype, device: t
 class _Placeholder(LazyWeight):
     """A torch function mode sees these calls, as it does a real tensor's, and so can replay them."""
 
-    tolist, numpy = Tensor.tolist, Tensor.numpy
-    __format__, __repr__ = Tensor.__format__, Tensor.__repr__  # type: ignore[assignment]
+    tolist, numpy, __format__ = Tensor.tolist, Tensor.numpy, Tensor.__format__
+    __repr__: Any = Tensor.__repr__  # torch's has no annotations.
 
 
 def expect_gradient(tensor: Tensor, is_wanted: bool) -> Tensor:
