@@ -44,18 +44,18 @@ SUMMARIES = {
         Figure("level 2", "deepspeed", "purescale, level 2", "DeepSpeed, stage 2"),
         Figure("level 3", "deepspeed", "purescale, level 3", "DeepSpeed, stage 3"),
         Figure("level 3", "distilgpt2", "purescale, level 3", "FSDP2"),
-        Figure(
-            "level 3, 6 layers, both compiled", "llama", "purescale, level 3, compiled", "FSDP2, compiled"
-        ),
+        Figure("level 3, 6 layers, compiled", "llama", "purescale, level 3, compiled", "FSDP2.*"),
         Figure("level 3", "one-rank", "purescale, level 3", "plain torch"),
         Figure("level 3", "one-rank-bf16", "purescale.*", "(?!purescale).*"),
         Figure("level 3, 32 blocks of width 16, 8 tokens", "host-time", "purescale, level 3", "FSDP2"),
     ],
     "fairscale-suite": [
-        Figure("ResNet-101, 256 images, RMSprop", "oss-full", "purescale, level 1", "(?!purescale).*"),
+        Figure(
+            "level 1, ResNet-101, 256 images, RMSprop", "oss-full", "purescale, level 1", "(?!purescale).*"
+        ),
         Figure("4 ranks", "fsdp-full", "purescale, level 3", "FSDP2"),
         Figure("4 stages, 4 microbatches", "pipe-full", "purescale 1f1b", "torch 1f1b"),
-        Figure("one rank", "offload-full", "purescale, offload by layer", "plain torch.*"),
+        Figure("by layer", "offload-full", "purescale, offload by layer", "plain torch.*"),
         Figure(
             "100 linear layers of width 1000, 8 rows, SGD",
             "offload-sequential-full",
