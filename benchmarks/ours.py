@@ -34,7 +34,7 @@ def sharded(workload: Workload, backend: Backend, *, recompute: str | None = Non
 
     def step(number: int) -> Any:
         nonlocal params, state, buffers
-        batch = workload.rows_of(backend.rank, backend.size, number)
+        batch = workload.rows_of(backend.rows.rank, backend.rows.size, number)
         if buffers:
             loss, grads, buffers = grad_fn(params, batch, buffers=buffers)
         else:

@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -123,6 +124,30 @@ def fsdp2(workload: Workload, backend: Backend, *, reshard: bool = True, compile
     return _loop(workload, backend, model, _optimizer(workload, model.parameters()), model)
 
 
+def dtensor(workload: Workload, backend: Backend) -> Step:
+    """torch's tensor parallelism on a Llama, as Megatron lays it out: the logits are never whole."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor import parallel as tp
+
+    plan: dict[str, Any] = {
+        "model.embed_tokens": tp.RowwiseParallel(input_layouts=Replicate()),
+        "model.layers.*.self_attn.[qkv]_proj": tp.ColwiseParallel(),
+        "model.layers.*.self_attn.o_proj": tp.RowwiseParallel(),
+        "model.layers.*.mlp.gate_proj": tp.ColwiseParallel(),
+        "model.layers.*.mlp.up_proj": tp.ColwiseParallel(),
+        "model.layers.*.mlp.down_proj": tp.RowwiseParallel(),
+        "lm_head": tp.ColwiseParallel(use_local_output=False),
+    }
+    mesh = init_device_mesh(backend.device.type, (backend.size,))
+    model = tp.parallelize_module(workload.build().to(backend.device), mesh, plan)
+    # A fused update takes either DTensors or plain tensors, and the norms' weights stay plain.
+    kinds = groupby(sorted(model.parameters(), key=Tensor.dim), Tensor.dim)
+    optimizer = _optimizer(workload, [{"params": list(group)} for _, group in kinds])
+    step = _loop(workload, backend.along(), model, optimizer, model)
+    return tp.loss_parallel()(step)
+
+
 def deepspeed(workload: Workload, backend: Backend, *, stage: int) -> Step:
     """DeepSpeed's ZeRO, with its shared-memory path for CPUs."""
     os.environ.update(LOCAL_RANK=str(backend.rank), LOCAL_SIZE=str(backend.size))
@@ -171,7 +196,7 @@ def _optimizer_class(workload: Workload) -> tuple[type[torch.optim.Optimizer], d
     return getattr(torch.optim, workload.optimizer), {**workload.settings, **fused}
 
 
-def _optimizer(workload: Workload, parameters: Iterable[Tensor]) -> Any:
+def _optimizer(workload: Workload, parameters: Iterable[Any]) -> Any:
     kind, settings = _optimizer_class(workload)
     return kind(parameters, **settings)
 

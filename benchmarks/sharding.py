@@ -21,15 +21,23 @@ def levels(*chosen: int) -> Contenders:
     return {f"purescale, level {zero}": partial(ours.sharded, zero=zero) for zero in chosen}
 
 
-def race(workload: Workload, contenders: Contenders, options: Options, *, ranks: int, **rules: Any) -> Table:
-    """Compare contenders on a workload. The first is the baseline."""
+def race(
+    workload: Workload,
+    contenders: Contenders,
+    options: Options,
+    *,
+    ranks: int,
+    shares_rows: bool = False,
+    **rules: Any,
+) -> Table:
+    """Compare contenders on a workload. The first is the baseline. Ranks may all take the same rows."""
     baseline = next(iter(contenders))
     rows = compare(
         {name: partial(setup, workload) for name, setup in contenders.items()},
         options,
         ranks=ranks,
         baseline=baseline,
-        items=ranks * workload.rows * workload.items_per_row,
+        items=(1 if shares_rows else ranks) * workload.rows * workload.items_per_row,
         unit=workload.unit,
         other_loss=[name for name in contenders if "floor" in name],
         preload=[*peers.LIBRARIES, *workload.preload],

@@ -150,24 +150,36 @@ def resnet101(rows: int) -> Workload:
     )
 
 
-def llama(width: int, *, layers: int = 6, data: Path | None = None) -> Workload:
-    """Hugging Face's Llama as it is, with heads of 64 and a feed-forward layer of about 8/3 of the width."""
+def llama(
+    width: int, *, layers: int = 6, rows: int = 8, length: int = 32, parts: int = 1, data: Path | None = None
+) -> Workload:
+    """Hugging Face's Llama as it is, with heads of 64 and a feed-forward layer of about 8/3 of the width.
+
+    With `parts`, it has one such part of the heads, the feed-forward layer and the vocabulary.
+    """
 
     def model() -> nn.Module:
         from transformers import LlamaConfig, LlamaForCausalLM
 
-        sizes = {"hidden_size": width, "intermediate_size": 43 * width // 16, "num_hidden_layers": layers}
-        heads = max(1, width // 64)
-        return LlamaForCausalLM(
-            LlamaConfig(vocab_size=VOCABULARY, num_attention_heads=heads, use_cache=False, **sizes)
+        config = LlamaConfig(
+            vocab_size=VOCABULARY // parts,
+            hidden_size=width,
+            intermediate_size=43 * width // 16 // parts,
+            num_hidden_layers=layers,
+            num_attention_heads=max(1, width // 64 // parts),
+            head_dim=min(width, 64),
+            max_position_embeddings=max(length, 2048),
+            use_cache=False,
         )
+        return LlamaForCausalLM(config)
 
     return Workload(
-        description=f"Hugging Face's Llama at width {width} with {layers} layers, 8 x 32 tokens a rank",
+        description=f"Hugging Face's Llama at width {width} with {layers} layers, "
+        f"{rows} x {length} tokens a rank",
         model=model,
-        batch=tokens(32, data),
-        rows=8,
-        items_per_row=32,
+        batch=tokens(length, data),
+        rows=rows,
+        items_per_row=length,
         units=r"model\.embed_tokens|model\.layers\.\d+|lm_head",
         preload=("transformers.models.llama.modeling_llama",),
     )

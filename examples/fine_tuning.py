@@ -41,7 +41,7 @@ def make_parser(description, out, lr):
     add("model", help="a name on the hub, or a folder")
     add("data", type=Path, help=f"a file: {', '.join(READERS)}")
     add("--out", type=Path, default=out, help="for checkpoints and the result (%(default)s)")
-    add("--mesh", type=mesh_axes, default="data=1", help="the ranks, such as data=4 or replica=2,data=8")
+    add("--mesh", type=mesh_axes, default="data=1", help="the ranks, such as data=4 or data=2,tensor=4")
     add("--zero", type=int, default=3, choices=range(4), help="the ZeRO level (%(default)s)")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters, on every linear layer")
     add("--steps", type=positive, default=100, help="(%(default)s)")

@@ -56,7 +56,9 @@ class Job:
     zero: int = _layout("the ZeRO level", type=int, choices=range(4), default=2)
     microbatches: int = _layout("parts of a rank's rows (default 1, or 2 a pipeline device)", type=count)
     pipeline: str | None = _layout("a schedule: %(choices)s", choices=KINDS, metavar="KIND")
-    pipe_devices: int = _layout("ranks in a pipeline (default: all)", type=count)
+    pipe_devices: int = _layout("devices in a pipeline (default: as many as fit)", type=count)
+    tensor: int = _layout("ranks that split each matrix", type=count, default=1)
+    context: int = _layout("ranks that split each row's positions", type=count, default=1)
     weights: str | None = _layout("for ampnet: %(choices)s (the default)", choices=WEIGHTS, metavar="POLICY")
     offload: bool = _layout("keep parameters and state in host memory", action="store_true")
     device: str | None = _layout("cpu, cuda, or one GPU to share, such as cuda:0")
@@ -65,6 +67,13 @@ class Job:
     checkpoint: Path | str | None = _saving("resume from here, and save to it", type=location, metavar="DIR")
     save_every: int | None = _saving("steps between saves, besides the last", type=count, metavar="N")
     keep: int | None = _saving("how many checkpoints stay (default: all)", type=count, metavar="N")
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The mesh. The ranks that the other axes leave take different rows."""
+        rows = self.ranks // (self.pipe_devices * self.context * self.tensor)
+        splits = {axis: size for axis in ("context", "tensor") if (size := getattr(self, axis)) > 1}
+        return {"pipe": self.pipe_devices, "expert" if self.experts else "data": rows, **splits}
 
     def schedule(self, updates: int | None = None) -> Schedule:
         """The pipeline's schedule. Without `updates`, 1F1B stands for ampnet, which has the same stages."""
@@ -90,16 +99,20 @@ def job_of(flags: Namespace) -> Job:
     _require(flags.checkpoint or not flags.keep, "--keep needs --checkpoint DIR.")
     asked, most = flags.microbatches or 1, max(flags.batch, SPARE_MICROBATCHES)
     _require(asked <= most, f"--microbatches {asked} exceeds --batch {flags.batch}: give at most {most}.")
-    ranks = flags.ranks = flags.ranks or started or _count_gpus(flags.device) or flags.pipe_devices or 2
+    sharers = flags.tensor * flags.context
+    _require(sharers == 1 or not flags.experts, "--experts does not combine with --tensor or --context.")
+    usual = sharers * (flags.pipe_devices or (2 if pipeline or sharers == 1 else 1))
+    ranks = flags.ranks = flags.ranks or started or _count_gpus(flags.device) or usual
     _require(started in (0, ranks), f"--ranks {ranks} does not fit the {started} that torchrun started.")
-    flags.pipe_devices = flags.pipe_devices or (ranks if pipeline else 1)
+    flags.pipe_devices = flags.pipe_devices or (max(ranks // sharers, 1) if pipeline else 1)
     flags.lr = flags.lr or (SGD_RATE if flags.weights == "spectrain" else ADAM_RATE)
     flags.microbatches = flags.microbatches or (2 * flags.pipe_devices if pipeline else 1)
     flags.weights = flags.weights or ("predict" if is_asynchronous else None)
     job = Job(**vars(flags))
 
-    pipelines, spare = divmod(ranks, job.pipe_devices)
-    _require(not spare, f"--ranks {ranks} must be a multiple of --pipe-devices {job.pipe_devices}.")
+    pipelines, spare = divmod(ranks, job.pipe_devices * sharers)
+    factors = [name for name in ("pipe_devices", "context", "tensor") if getattr(job, name) > 1]
+    _require(not spare, f"--ranks {ranks} must be a multiple of {as_flags(vars(job), factors, ' times ')}.")
     if job.experts and job.experts % pipelines:
         raise ValueError(
             f"--experts {job.experts} must be a multiple of the {pipelines} ranks that hold them."
@@ -109,7 +122,7 @@ def job_of(flags: Namespace) -> Job:
             f"--pipeline {pipeline} on {job.pipe_devices} devices has {stages} stages: "
             f"give --layers {stages - 2} or more, or fewer --pipe-devices."
         )
-    if is_asynchronous and job.zero == 3 and pipelines > 1:
+    if is_asynchronous and job.zero == 3 and pipelines * job.context > 1:
         raise ValueError("--pipeline ampnet with --zero 3 would stall its replicas: give --zero 2.")
     return job
 
@@ -119,7 +132,7 @@ def started_ranks() -> int:
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else 0
 
 
-def as_flags(settings: dict[str, Any], names: list[str]) -> str:
+def as_flags(settings: dict[str, Any], names: list[str], joint: str = " and ") -> str:
     """Some of a job's settings, as the user would write them."""
     words = []
     for name in names:
@@ -130,7 +143,7 @@ def as_flags(settings: dict[str, Any], names: list[str]) -> str:
             words.append(flag if value else f"no {flag}")
         else:
             words.append(f"{flag} {value}")
-    return " and ".join(words)
+    return joint.join(words)
 
 
 def _count_gpus(device: str | None) -> int:

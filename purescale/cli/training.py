@@ -28,8 +28,7 @@ DRAIN_STEPS = 50  # An asynchronous pipeline can save, or answer SIGTERM, only w
 
 def run(backend: ps.Backend, job: Job, text: Text) -> int:
     """Train from the newest checkpoint, or from the start, up to `job.steps`. Returns the step reached."""
-    rows_axis = "expert" if job.experts else "data"
-    mesh = backend.mesh(**{"pipe": job.pipe_devices, rows_axis: job.ranks // job.pipe_devices})
+    mesh = backend.mesh(**job.axes)
     apply, params = ps.functional(
         _model(job, mesh),
         remat=None if job.remat == "none" else BLOCKS,
@@ -41,8 +40,8 @@ def run(backend: ps.Backend, job: Job, text: Text) -> int:
     opt = _optimizer(job)
 
     def rows_at(step: int, rows: int = job.batch) -> dict[str, Tensor]:
-        batch, place = text.batch(rows, seed=job.seed, step=step), mesh[rows_axis]
-        return {name: x[place.rank :: place.size] for name, x in batch.items()}
+        batch = text.batch(rows, seed=job.seed, step=step)
+        return {name: x[mesh.rows.rank :: mesh.rows.size] for name, x in batch.items()}
 
     scored = rows_at(0, max(job.batch, SCORED_TOKENS // job.length))
     checkpoints = Checkpoints(job, text, mesh, lambda params: float(grad_fn(params, scored)[0]))

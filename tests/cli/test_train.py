@@ -89,6 +89,9 @@ def one_process():
         "--pipeline gpipe --ranks 4 --pipe-devices 2 --zero 3",
         "--pipeline auto --ranks 5 --microbatches 9",
         "--pipeline zb_h1 --ranks 1 --offload",
+        "--context 3 --zero 3 --remat full",
+        "--tensor 2 --ranks 4 --microbatches 2",
+        "--tensor 2 --pipeline 1f1b --microbatches 2",
     ],
 )
 def test_every_layout_trains_as_one_process(train, layout):
@@ -121,6 +124,8 @@ def test_remat_runs_again_what_it_names(train, monkeypatch):
                 "--experts 4 --remat full",
                 "--pipeline zb_h1 --remat selective",
                 "--pipeline ampnet",
+                "--tensor 2 --context 2",
+                "--tensor 2 --pipeline zb_h1 --remat selective",
             )
         ),
     ],
@@ -196,6 +201,28 @@ def test_a_run_resumes_in_other_layouts(train):
     ]
     assert [part.shape[1] for part in parts] == [1, 2, 1, 0]
     torch.testing.assert_close(torch.cat(parts, dim=1), one_process()[0])
+
+
+def test_a_run_resumes_on_and_off_the_tensor_and_context_axes(train):
+    layouts = ["--steps 1 --tensor 3", "--steps 2 --tensor 2 --context 2", "--ranks 1"]
+    parts = [train(f"--checkpoint run {layout}") for layout in layouts]
+    torch.testing.assert_close(torch.cat(parts, dim=1), one_process()[0])
+
+
+@pytest.mark.parametrize(
+    ("axis", "weights"),
+    [
+        ("tensor", "predict"),
+        *(
+            pytest.param(*x, marks=pytest.mark.exhaustive)
+            for x in [("context", "stash"), ("tensor", "naive")]
+        ),
+    ],
+)
+def test_splitting_values_changes_nothing_in_ampnet(command, axis, weights):
+    run = f"--json --pipeline ampnet --microbatches 1 --lr 0.1 --weights {weights}"
+    whole, split = (json.loads(command(f"{run} {more}"))["losses"] for more in ("", f"--{axis} 2"))
+    assert split == pytest.approx(whole, rel=1e-4)
 
 
 def test_a_resumed_run_is_the_same_bit_for_bit(train, tmp_path):

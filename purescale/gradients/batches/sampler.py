@@ -19,7 +19,7 @@ class BatchSampler:
     Args:
         data: The data set, or its number of rows.
         batch_size: The rows of all ranks together. Their shares differ by at most one.
-        backend: For a pipeline, a mesh: ranks along `pipe` take the same rows.
+        backend: Or a mesh, where only the ranks of `mesh.rows` take different rows.
         start: The step to begin at, counted over all epochs, as `restore` returns it.
         epochs: The passes over the data from step 0, each in a new order. None never ends.
         drop_last: Leave out the rows that do not fill each epoch's last batch.
