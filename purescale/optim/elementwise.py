@@ -145,12 +145,16 @@ class Elementwise(BuiltIn):
         has_kernel = self.has_kernel(like, scalars)
         scale, limit = None if given.scale is None else given.scale.to(like.device), given.limit
         in_one_pass = has_kernel and self.fused and limit is None
-        # The kernel divides by a float32, and writes the gradients back.
-        if in_one_pass and scale is not None and given.is_writable and like.dtype != torch.float64:
+        # The kernel divides by a float32, and writes the gradients back. It does so for gradients that must
+        # be copied too: ranks may differ in that, and a product would round their weights differently.
+        if in_one_pass and scale is not None and like.dtype != torch.float64:
             scalars, scale = scalars._replace(grad_scale=scale.reciprocal().float()), None
-        size = _FUSED_PIECE if in_one_pass and scale is None else _piece_size(like)
+        copies = scalars.grad_scale is not None and not given.is_writable
+        size = _FUSED_PIECE if in_one_pass and scale is None and not copies else _piece_size(like)
         for params, grads, *slots in _batches(rows, size):
-            if scale is not None and given.is_writable:
+            if copies:
+                grads = private.mul(grads, 1)
+            elif scale is not None and given.is_writable:
                 private.mul_(grads, scale)
             elif scale is not None:
                 # A scalar's product takes the scale's wider type, which the kernel would refuse or misread.

@@ -333,3 +333,15 @@ def test_a_lazily_negated_gradient_is_read_with_its_sign():
     assert gradient.is_neg()
     opt, params = sgd(0.1), [phase.detach()]
     torch.testing.assert_close(ps.step(opt, params, opt.init(params), [gradient])[0], [1 - 0.1 * gradient])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("make", [ps.optim.adamw, ps.optim.sgd, ps.optim.rmsprop])
+def test_clipping_rounds_alike_whether_or_not_it_may_write_to_the_gradients(make, dtype):
+    """Ranks can differ in that, and their copies of a weight must stay equal."""
+    opt, results = ps.optim.chain(ps.optim.clip_by_global_norm(0.7), make(0.1)), []
+    for donate in True, False:
+        torch.manual_seed(0)
+        params, grads = (torch.randn(999, dtype=dtype) for _ in range(2))
+        results.append(ps.step(opt, params, opt.init(params), grads, donate=donate))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
