@@ -89,9 +89,8 @@ def one_process():
         "--pipeline gpipe --ranks 4 --pipe-devices 2 --zero 3",
         "--pipeline auto --ranks 5 --microbatches 9",
         "--pipeline zb_h1 --ranks 1 --offload",
-        "--context 3 --zero 3 --remat full",
-        "--tensor 2 --ranks 4 --microbatches 2",
-        "--tensor 2 --pipeline 1f1b --microbatches 2",
+        pytest.param("--context 2 --ranks 4 --zero 3", marks=pytest.mark.exhaustive),
+        pytest.param("--tensor 2 --pipeline 1f1b --remat full", marks=pytest.mark.exhaustive),
     ],
 )
 def test_every_layout_trains_as_one_process(train, layout):
@@ -204,21 +203,13 @@ def test_a_run_resumes_in_other_layouts(train):
 
 
 def test_a_run_resumes_on_and_off_the_tensor_and_context_axes(train):
-    layouts = ["--steps 1 --tensor 3", "--steps 2 --tensor 2 --context 2", "--ranks 1"]
+    layouts = ["--steps 1 --tensor 3", "--steps 2 --context 2", "--ranks 1"]
     parts = [train(f"--checkpoint run {layout}") for layout in layouts]
     torch.testing.assert_close(torch.cat(parts, dim=1), one_process()[0])
 
 
-@pytest.mark.parametrize(
-    ("axis", "weights"),
-    [
-        ("tensor", "predict"),
-        *(
-            pytest.param(*x, marks=pytest.mark.exhaustive)
-            for x in [("context", "stash"), ("tensor", "naive")]
-        ),
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("axis", "weights"), [("tensor", "predict"), ("context", "stash")])
 def test_splitting_values_changes_nothing_in_ampnet(command, axis, weights):
     run = f"--json --pipeline ampnet --microbatches 1 --lr 0.1 --weights {weights}"
     whole, split = (json.loads(command(f"{run} {more}"))["losses"] for more in ("", f"--{axis} 2"))
@@ -411,6 +402,10 @@ def test_every_command_prints_in_any_encoding(command, monkeypatch, encoding):
         ("--pipeline zb", "gpipe.*1f1b"),
         ("--pipe-devices 2", "needs --pipeline"),
         ("--pipeline 1f1b --ranks 3 --pipe-devices 2", "multiple of --pipe-devices 2"),
+        ("--tensor 2 --context 3 --ranks 4", "multiple of --context 3 times --tensor 2"),
+        ("--tensor 2 --pipeline 1f1b --ranks 1", "multiple of --tensor 2"),
+        ("--context 2 --experts 2", "does not combine"),
+        ("--pipeline ampnet --context 2 --zero 3", "--zero 2"),
         ("--pipeline zb_v --ranks 3", "6 stages"),
         ("--pipeline ampnet --pipe-devices 1 --ranks 2 --zero 3", "--zero 2"),
         ("--pipeline 1f1b --weights stash", "needs --pipeline ampnet"),

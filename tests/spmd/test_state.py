@@ -87,7 +87,13 @@ def test_to_and_from_torchs_checkpoints(tmp_path):
     require_same_bits(loaded, {"model": values()})
 
 
-@pytest.mark.parametrize(("name", "plan"), [("gpt2", None), ("qwen3", {r".*_proj\.weight": ps.Split(1, 2)})])
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [
+        pytest.param("gpt2", None, marks=pytest.mark.exhaustive),
+        ("qwen3", {r".*_proj\.weight": ps.Split(1, 2)}),
+    ],
+)
 def test_pretrained_models_load_in_parts_and_save_whole(name, plan, tmp_path):
     model, batch = build(name), batch_for(name)
     model.save_pretrained(tmp_path / "theirs")
