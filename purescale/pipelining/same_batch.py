@@ -69,5 +69,5 @@ def _verdict(pair: int) -> str | None:
         return None
     return (
         f"rank {pair >> 32} and rank {pair % 2**32} are in one pipeline, but were given different "
-        "batches. Choose the rows by the position on the other axes, such as mesh['data'].rank"
+        "batches. Choose the rows by mesh.rows.rank"
     )
