@@ -2,6 +2,9 @@ PYTHON ?= python3
 # Development is pinned to one torch; the package itself takes 2.11 or newer.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Python compiles what the tests import, which is a small part of torch and transformers.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+SAME_TORCH = $$($(BIN)/pip list --format=freeze | grep '^torch==')
 # Where the emulated GPU cannot be built, its tests are skipped with the reason, unless REQUIRE_EMULATOR is set.
 EMULATOR := $(BIN)/python -m tests.emulated_gpu $(if $(REQUIRE_EMULATOR),,--or-skip)
 # Each launch of ranks starts a fresh Python, which would compile its imports again.
@@ -23,7 +26,7 @@ test-gpu: .venv/dev
 	$(BIN)/python -m pytest -m gpu -rs tests/gpu
 
 sweeps: .venv/dev
-	$(BIN)/pip install --quiet --no-compile $$($(BIN)/pip list --format=freeze | grep '^torch==') --editable ".[oracles]"
+	$(INSTALL) $(SAME_TORCH) --editable ".[oracles]"
 	$(BIN)/python -m pytest -m exhaustive -n 2 --dist worksteal
 	$(EMULATOR) $(BIN)/python -m pytest -m "gpu and exhaustive" tests/gpu
 
@@ -83,10 +86,12 @@ bench-gate: .venv/dev
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
 	touch $@
 
-# Python compiles what the tests import, which is a small part of torch and transformers.
 # The very build of torch is fixed first, or pip may trade it for a CUDA one while it resolves the rest.
-.venv/dev: pyproject.toml
+.venv/torch: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
-	$(BIN)/pip install --quiet --no-compile $$($(BIN)/pip list --format=freeze | grep '^torch==') --editable ".[dev]"
+	touch $@
+
+.venv/dev: .venv/torch
+	$(INSTALL) $(SAME_TORCH) --editable ".[dev]"
 	touch .venv/runtime $@

@@ -6,7 +6,9 @@ from unittest.mock import patch
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
+from purescale.collector import collector_paused
 from tests import emulated_gpu, warm
 
 settings.register_profile(
@@ -15,6 +17,9 @@ settings.register_profile(
 # pytest --hypothesis-profile=thorough searches afresh, and for longer.
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500, derandomize=False)
 settings.load_profile("quick")
+# Hypothesis would parse every loaded source for constants to try. That takes seconds, and makes a test's
+# examples depend on which other files were collected.
+providers.is_local_module_file = lambda path: False
 
 torch.set_num_threads(1)
 
@@ -43,8 +48,21 @@ def pytest_runtest_call(item):
                 pytest.fail(faults[:4000], pytrace=False)
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     # Otherwise each full collection walks the millions of objects that torch and transformers import.
+    with collector_paused():
+        found = yield
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
+    return found
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeze_late_imports():
+    """Tests import much more: model families, and torch's compiler with the graphs that it keeps."""
+    yield
     gc.collect()
     gc.freeze()
 

@@ -16,8 +16,12 @@ from contextlib import suppress
 
 PRELOADED = [
     *("purescale.checkpoint", "purescale.comm.launch", "purescale.moe", "purescale.pipelining", "pytest"),
+    *("purescale.cli.train", "purescale.models", "purescale.testing", "hypothesis.strategies"),
     "torch.fx.experimental.symbolic_shapes",  # Autograd imports it, and sympy, in a first backward pass.
 ]
+# torch.optim, checkpointing and dispatch modes import it. It asks for GPUs, and real CUDA cannot fork then.
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or "EMULATED_GPU_LIBRARY" in os.environ:
+    PRELOADED.append("torch._dynamo")
 IRRELEVANT = (
     "PYTEST_CURRENT_TEST",
     "TORCHINDUCTOR_CACHE_DIR",

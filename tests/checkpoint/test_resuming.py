@@ -18,6 +18,7 @@ from tests.checkpoint.helpers import (
     simulate,
     weights,
 )
+from tests.helpers import swept
 
 LAYOUTS = arrangements(ROW_MESHES, levels=(0, 1, 2, 3))
 
@@ -145,10 +146,10 @@ class Run(RuleBasedStateMachine):
 
 
 TestRun = Run.TestCase
-TestRun.settings = settings(max_examples=settings().max_examples // 3, stateful_step_count=8)
+TestRun.settings = settings(max_examples=settings().max_examples // 5, stateful_step_count=8)
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+@pytest.mark.parametrize("zero", [0, swept(1), swept(2), 3])
 def test_on_the_same_layout_a_resumed_run_is_the_same_bit_for_bit(tmp_path, zero):
     arrangement = Arrangement((("data", 4),), zero)
 

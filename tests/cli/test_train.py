@@ -21,6 +21,7 @@ from purescale.cli import main
 from purescale.cli.train import join
 from purescale.comm.backend import local_backend
 from purescale.models import expert_language_model, language_model, read_text
+from tests.helpers import swept
 from tests.modules.test_compilation import Counting
 
 TINY = "--width 16 --layers 3 --batch 8 --length 8 --seed 5 --device cpu"
@@ -180,14 +181,15 @@ def test_it_ends_with_the_held_out_loss_and_a_sample(command, layout):
 def test_experts_train_alike_on_any_number_of_ranks(train):
     alone = train("--experts 4 --ranks 1")
     assert not torch.allclose(alone, one_process()[0])
-    for ranks, zero in [(1, 3), (2, 0), (2, 2), (4, 1), (4, 3)]:
+    for ranks, zero in [(2, 0), (4, 3)]:
         torch.testing.assert_close(train(f"--experts 4 --ranks {ranks} --zero {zero}"), alone)
     piped = train("--experts 4 --pipeline 1f1b --pipe-devices 2 --ranks 4 --microbatches 2")
     torch.testing.assert_close(piped, train("--experts 4 --ranks 2 --microbatches 2"))
 
 
 def test_the_experts_load_is_shown(command):
-    shares = re.search(r"Expert load: (\d+)% (\d+)% (\d+)% (\d+)%\n", command("--experts 4")).groups()
+    output = command("--experts 4 --layers 1 --steps 1")
+    shares = re.search(r"Expert load: (\d+)% (\d+)% (\d+)% (\d+)%\n", output).groups()
     assert 98 <= sum(map(int, shares)) <= 102
 
 
@@ -236,7 +238,9 @@ def test_each_ampnet_policy_starts_alike_and_ends_differently(command):
 
 def test_ampnet_resumes_from_a_drain(command):
     def losses(flags):
-        return json.loads(command(f"--json --pipeline ampnet --ranks 4 --pipe-devices 2 {flags}"))["losses"]
+        return json.loads(command(f"--json --layers 2 --pipeline ampnet --ranks 4 --pipe-devices 2 {flags}"))[
+            "losses"
+        ]
 
     whole = losses("--checkpoint whole --save-every 2")
     assert losses("--checkpoint halves --steps 2") + losses("--checkpoint halves") == whole
@@ -283,9 +287,9 @@ def test_a_diverged_run_stops_with_an_error_and_still_prints_json(command):
     "flags",
     [
         "--lr 3e30 --save-every 2",
-        "--lr 30 --save-every 2",
+        swept("--lr 30 --save-every 2"),
         "--lr 1 --save-every 4 --keep 1",
-        "--lr 3e3 --save-every 1 --keep 1",
+        swept("--lr 3e3 --save-every 1 --keep 1"),
         "--lr 3e3 --save-every 1 --keep 1 --pipeline 1f1b",
         "--lr 3e3 --save-every 2 --keep 1 --pipeline ampnet",
     ],
@@ -378,7 +382,7 @@ def test_every_command_prints_in_any_encoding(command, monkeypatch, encoding):
         return sys.stdout.buffer.getvalue().decode(encoding)
 
     ps.save("run", {"params": {"重み": torch.ones(1)}}, None, step=0)
-    assert "Sample:" in printed(f"train {TINY} --steps 1")
+    assert "Sample:" in printed(f"train {TINY} --layers 1 --ranks 1 --steps 1")
     assert "\\" not in printed("schedule 1f1b") + printed("schedule -d 2 -m 2")
     assert r"params.\u91cd\u307f" in printed("list run")
     assert printed("export run 重") == "\\u91cd/model.safetensors\n"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import purescale as ps
-from tests.helpers import free_port
+from tests.helpers import free_port, swept
 
 TRAIN = ["-m", "purescale", "train"]
 TINY = ["--width", "16", "--layers", "1", "--batch", "4", "--length", "8", "--device", "cpu"]
@@ -36,13 +36,16 @@ def test_importing_the_command_leaves_torch_alone():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_the_default_run_learns_english():
+# The bytes' frequencies alone give a loss of over 3.
+@pytest.mark.parametrize(
+    ("flags", "steps", "most"), [swept([], 60, 2.7), (["--steps=25", "--layers=1"], 25, 3.0)], ids=str
+)
+def test_the_default_run_learns_english(flags, steps, most):
     env = os.environ | {"PYTHONIOENCODING": "ascii", "CXX": "no-such-compiler"}
-    output = subprocess.run(
-        [sys.executable, *TRAIN], capture_output=True, env=env, check=True
-    ).stdout.decode()
-    assert "step 60/60" in output
-    assert 1 < float(re.search(r"Held-out loss: (\S+)", output)[1]) < 2.7
+    command = [sys.executable, *TRAIN, *flags]
+    output = subprocess.run(command, capture_output=True, env=env, check=True).stdout.decode()
+    assert f"step {steps}/{steps}" in output
+    assert 1 < float(re.search(r"Held-out loss: (\S+)", output)[1]) < most
 
 
 @pytest.mark.exhaustive

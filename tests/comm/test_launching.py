@@ -16,6 +16,7 @@ import torch
 
 import purescale as ps
 from purescale.comm.launch import processes
+from tests.helpers import swept
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads /proc")
 ENVIRONMENT = os.environ | {
@@ -170,7 +171,8 @@ def test_a_rank_with_fewer_calls_is_named_at_once():
 
 
 SCRIPT = """
-import os, pathlib, signal, sys, time
+import gc, os, pathlib, signal, sys, time
+gc.disable()  # for a quicker start
 import purescale as ps
 
 def run(backend):
@@ -193,7 +195,7 @@ print(ps.launch(run, ranks=2, device="cpu"))
     [
         (os.killpg, signal.SIGINT, "ignore", -signal.SIGINT),
         (os.kill, signal.SIGKILL, "ignore", -signal.SIGKILL),
-        (os.kill, signal.SIGTERM, "saves", 0),
+        swept(os.kill, signal.SIGTERM, "saves", 0),  # The tests of `purescale train` have this one.
         (os.kill, signal.SIGTERM, "ignore", -signal.SIGTERM),
     ],
     ids=["ctrl-c", "killed", "terminated and saves", "terminated"],

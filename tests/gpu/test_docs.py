@@ -4,17 +4,19 @@ import pytest
 
 import purescale as ps
 from tests import test_examples
+from tests.helpers import each_once, swept
 from tests.test_docs import WITH_EXAMPLES, run_examples
 from tests.test_examples import run  # noqa: F401
 
 pytestmark = pytest.mark.gpu
+PAGES = {page.name: page for page in WITH_EXAMPLES}
 
 
-@pytest.fixture(params=["processes", "simulated"])
-def launches_on_gpus(request, monkeypatch):
+@pytest.fixture
+def launches_on_gpus(how, monkeypatch):
     def launch(fn, *args, ranks, engine="auto", **options):
         needs_simulation = "record" in getattr(getattr(fn, "__code__", None), "co_names", ())
-        if request.param == "simulated" or needs_simulation:
+        if how == "simulated" or needs_simulation:
             options |= {"engine": "simulated", "device": "cuda"}
         return real(fn, *args, ranks=ranks, **options)
 
@@ -22,19 +24,19 @@ def launches_on_gpus(request, monkeypatch):
     monkeypatch.setattr(ps, "launch", launch)
 
 
-@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+@each_once(how=["processes", "simulated"], page=PAGES)
 def test_the_docs_examples(page, launches_on_gpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples(page)
+    run_examples(PAGES[page])
 
 
-@pytest.mark.parametrize("launches_on_gpus", ["simulated"], indirect=True)
+@pytest.mark.parametrize("how", ["simulated"])
 @pytest.mark.parametrize(
     "name",
     [
         "per_example_clipping",
-        "meta_learning",
-        "ema_on_real_processes",
+        swept("meta_learning"),
+        swept("ema_on_real_processes"),
         "own_optimizer",
     ],
 )
@@ -43,6 +45,6 @@ def test_the_example_scripts(name, launches_on_gpus, run):  # noqa: F811
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("launches_on_gpus", ["simulated"], indirect=True)
+@pytest.mark.parametrize("how", ["simulated"])
 def test_the_summarising_example(launches_on_gpus, run, tmp_path):  # noqa: F811
     test_examples.test_summarise(run, tmp_path)

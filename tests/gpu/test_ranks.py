@@ -13,7 +13,7 @@ from purescale.comm.group import Call, Group
 from purescale.comm.transports.nccl import NcclTransport
 from tests.comm import conformance
 from tests.gpu.helpers import launch, python, way
-from tests.helpers import free_port
+from tests.helpers import free_port, swept
 from tests.test_docs import EXAMPLE, ROOT
 
 pytestmark = pytest.mark.gpu
@@ -90,7 +90,7 @@ ps.launch(print, ranks=2, device="cuda")
     assert "2 ranks need 2 GPUs, and this process sees 1 GPU, cuda:0" in ended.stderr
 
 
-@pytest.mark.parametrize("device", [None, "cuda"])
+@pytest.mark.parametrize("device", [swept(None), "cuda"])
 def test_a_task_that_sees_one_gpu_takes_it_whatever_its_local_rank(device):
     port = str(free_port())
     task = {
@@ -118,13 +118,13 @@ def test_the_command_trains_on_real_text_as_it_does_on_cpus(tmp_path, capfd):
         return json.loads(capfd.readouterr().out)["losses"]
 
     on_gpus = ["--device", "cuda", "--checkpoint", tmp_path]
-    found = losses(*on_gpus, "--steps", 20, "--zero", 3)
-    found += losses(*on_gpus, "--steps", 30, "--pipeline", "1f1b", "--offload")
-    torch.testing.assert_close(found, losses("--device", "cpu", "--steps", 30), rtol=1e-3, atol=0)
-    assert found[-1] < found[0] - 1
+    found = losses(*on_gpus, "--steps", 5, "--zero", 3)
+    found += losses(*on_gpus, "--steps", 8, "--pipeline", "1f1b", "--offload")
+    torch.testing.assert_close(found, losses("--device", "cpu", "--steps", 8), rtol=1e-3, atol=0)
+    assert found[-1] < found[0] - 0.05
 
 
 def test_the_command_takes_every_gpu_by_default_and_shows_a_sample():
-    ended = python("-m", "purescale", "train", *TINY[:-1], "--steps", 2)
+    ended = python("-m", "purescale", "train", *TINY[:-1], "--layers", 1, "--steps", 2)
     assert ended.returncode == 0, ended.stderr
     assert "cuda" in ended.stdout

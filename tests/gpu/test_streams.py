@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import purescale as ps
 from tests.gpu.helpers import each_way, launch
+from tests.helpers import swept
 from tests.pipelining import test_asynchronous as asynchronous
 from tests.pipelining.helpers import joined
 
@@ -57,7 +58,7 @@ def plain_gradients(model, x):
     return dict(zip(names, torch.autograd.grad(model(x).mean(), weights), strict=True))
 
 
-@pytest.mark.parametrize("how", ["nccl", "simulated"])
+@pytest.mark.parametrize("how", ["nccl", swept("simulated")])
 def test_a_model_may_use_a_side_stream(how):
     model = Forks()
     layouts = [

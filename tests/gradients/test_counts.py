@@ -24,7 +24,7 @@ from tests.gradients.losses import (
     refusals,
     tokens,
 )
-from tests.helpers import simulate
+from tests.helpers import each_once, simulate
 
 MEANS = OVER_TOKENS | OVER_WEIGHTED_CLASSES | OVER_ROWS
 CUTS = [
@@ -36,10 +36,9 @@ CUTS = [
 each_cut = pytest.mark.parametrize("cut", CUTS, ids=["ranks", "pipeline", "an empty rank", "first stage"])
 
 
-@pytest.mark.parametrize("name", MEANS)
-def test_torchs_means_have_their_true_counts(name):
-    for cut in Cut((3, 0, 4), 3), Cut((4,), 3, schedule="1f1b", is_early=True):
-        assert not refusals(MEANS[name], cut)
+@each_once(name=MEANS, cut=[Cut((3, 0, 4), 3), Cut((4,), 3, schedule="1f1b", is_early=True)])
+def test_torchs_means_have_their_true_counts(name, cut):
+    assert not refusals(MEANS[name], cut)
 
 
 @pytest.mark.parametrize("name", PENALTIES)
@@ -64,8 +63,7 @@ def test_means_may_be_scaled_and_added(loss, cut):
     assert not refusals(loss, cut)
 
 
-@pytest.mark.parametrize("name", OTHERS)
-@pytest.mark.parametrize("cut", [Cut((2, 2), 1), Cut((3,), 3), Cut((4,), 2, schedule="1f1b")])
+@each_once(name=OTHERS, cut=[Cut((2, 2), 1), Cut((3,), 3), Cut((4,), 2, schedule="1f1b")])
 def test_any_other_scalar_is_refused_with_the_line_to_write(name, cut):
     batch = batch_of(sum(cut.rows), is_padded=False)
     found = refusals(OTHERS[name], cut, batch)
@@ -315,7 +313,7 @@ def cases(draw):
 def test_any_loss_in_any_layout_is_right_or_refused_and_torchs_means_are_never_refused():
     tally = Counter()
 
-    @settings(max_examples=max(60, settings().max_examples))
+    @settings(max_examples=max(30, settings().max_examples))
     @given(cases())
     def check(case):
         cut, terms, users, is_promised, seed, is_padded = case

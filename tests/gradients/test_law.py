@@ -6,7 +6,7 @@ import pickle
 import optree
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -14,7 +14,7 @@ import purescale as ps
 from purescale.testing import meshes, parameter_trees
 from purescale.trees.outline import outline_of
 from tests.gradients.helpers import LEVELS, each_level, t
-from tests.helpers import simulate
+from tests.helpers import simulate, swept
 
 
 def reference(loss_fn, params, batch):
@@ -68,7 +68,6 @@ def check(loss_fn, params, steps, sizes, microbatches=1, **options):
     return results[0][-1]
 
 
-@settings(max_examples=60)
 @given(parameter_trees(), meshes(), st.sampled_from(LEVELS), st.integers(1, 3), st.data())
 def test_any_tree_mesh_level_and_batch(params, sizes, level, microbatches, data):
     ranks = math.prod(sizes.values())
@@ -200,7 +199,7 @@ def test_plain_trees_need_no_sharding(params, ranks):
         assert_close((loss, outline_of(grads)[1]), expected)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [swept(2), 3])
 def test_on_real_processes(ranks):
     params = {f"h{i}": {"w": torch.randn(5, i + 1, dtype=torch.float64)} for i in range(4)}
     steps = [[random_batch((rank + step) % 4, 5 * step + rank) for rank in range(ranks)] for step in range(3)]

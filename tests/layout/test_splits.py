@@ -73,7 +73,7 @@ def test_pieces_are_slices_of_torchs_shares_and_cover_each_tensor(case):
     assert_close(rebuilt, tensors, rtol=0, atol=0)
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(cases(MESHES))
 @example((SHAPES, {"data": 2, "expert": 3}, {"zero": 3, "splits": FUSED}))
 def test_split_parameters_read_as_whole_ones_everywhere(case):

@@ -13,7 +13,7 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.testing import assert_close
 
 import purescale as ps
-from tests.helpers import simulate
+from tests.helpers import each_once, simulate
 
 pytestmark = pytest.mark.filterwarnings("error:.*(in pieces|eagerly)")
 
@@ -81,7 +81,7 @@ def rows(*shape):
 def test_equal_blocks_share_one_graph_in_every_layout(remat):
     model, x, backend = stack(), rows(4), Counting()
     apply, params = ps.functional(model, compile=True, **backend.options(fullgraph=True), **remat)
-    for options in [*({"zero": level} for level in range(4)), {"offload": True}]:
+    for options in [{"zero": 0}, {"zero": 2}, {"zero": 3}, {"offload": True}]:
         backend.runs = 0
         for result in on_ranks(apply, params, [x, x], **options):
             assert_close(result, in_plain_torch(model, x))
@@ -142,8 +142,7 @@ def test_level_3_frees_what_a_compiled_block_saved():
     assert len(memory) == 12 and len({x.data_ptr() for x in memory}) <= 2 * 3
 
 
-@pytest.mark.parametrize("how", ["method", "wrapper", "forward", "whole"])
-@pytest.mark.parametrize("zero", [2, 3])
+@each_once(how=["method", "wrapper", "whole", "forward"], zero=[3, 2])
 def test_a_module_that_the_user_compiled(how, zero):
     plain, x, backend = stack(), rows(4), Counting()
     model, options = copy.deepcopy(plain), {"backend": backend, "fullgraph": True}

@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import purescale as ps
+from tests.helpers import swept
 from tests.modules.oddities import ODDITIES, Block
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
@@ -72,8 +73,12 @@ def check(names, ranks, engine="simulated", **layout):
             assert_close((steps, end), expected)
 
 
-@pytest.mark.parametrize("name", ODDITIES)
-@pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.parametrize(
+    ("name", "zero"),
+    [(name, 3) for name in ODDITIES]
+    # The next test has the harmless ones on whole weights.
+    + [(pytest.param if oddity.refusal else swept)(name, 0) for name, oddity in ODDITIES.items()],
+)
 def test_each_oddity(name, zero):
     check([name, name], 2, zero=zero)
 

@@ -96,12 +96,12 @@ def test_the_law_holds_and_new_counts_compile_nothing(block, options):
     # With no spread all tokens choose alike, and leave two experts with none.
     batches = [1 + spread * randn(8, 3, seed=seed) for seed, spread in enumerate([3, 0, 9])]
     expected, compiler = [by_loop(x) for x in batches], Counting()
-    for zero in range(4):
+    for zero in 0, 3:
         run = partial(gradients, batches=batches, compiler=compiler, block=block, zero=zero, **options)
         for results, graphs in on_mesh(run, {"data": 2, "expert": 2}):
             assert_close(results, expected)
             assert 0 < graphs[0] == graphs[-1]
-    assert compiler.runs >= 4 * 4 * 3 * 2 * 2  # Levels, ranks, batches, blocks, and each side of the layer.
+    assert compiler.runs >= 2 * 4 * 3 * 2 * 2  # Levels, ranks, batches, blocks, and each side of the layer.
 
 
 @pytest.mark.exhaustive

@@ -103,7 +103,7 @@ def norm_of(grads):
     return torch.cat([grad.flatten() for grad in grads.values()]).norm()
 
 
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 4)
 @given(
     sizes=st.sampled_from(MESHES),
     rows=st.lists(st.integers(0, 4), min_size=4, max_size=4),

@@ -11,7 +11,7 @@ import torch
 import purescale as ps
 from purescale.pipelining import WeightPolicy, policies
 from purescale.schedules.passes import global_order
-from tests.helpers import simulate
+from tests.helpers import simulate, swept
 from tests.pipelining.helpers import assert_exact, in_one_process, joined, layers, masked_error, rows
 from tests.pipelining.replay import replay
 
@@ -57,8 +57,9 @@ def on_one_device(schedule):
 
 
 @pytest.mark.parametrize(("policy", "name"), SUITED)
-def test_each_policy_equals_a_serial_replay(policy, name):
-    for stages, each in [(1, 2), (2, 3), (3, 2), (4, 1), (5, 2)]:
+@pytest.mark.parametrize("sizes", [[(2, 3), (4, 1)], swept([(1, 2), (3, 2), (5, 2)])], ids=str)
+def test_each_policy_equals_a_serial_replay(policy, name, sizes):
+    for stages, each in sizes:
         updates = data(6 if each == 1 else 4, each)
         schedule = ampnet(stages, each, len(updates))
         found = ps.launch(train, schedule, policy, name, updates, ranks=stages, engine="simulated")

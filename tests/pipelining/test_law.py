@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import purescale as ps
 from purescale.testing import synchronous_schedules
-from tests.helpers import simulate
+from tests.helpers import simulate, swept
 from tests.pipelining.helpers import (
     assert_exact,
     in_one_process,
@@ -44,10 +44,8 @@ def padded(stages, schedule):
 
 
 @each_kind
-@pytest.mark.parametrize(
-    "counts", [(1, 7), pytest.param((2, 3, 4, 5, 6, 8, 9), marks=pytest.mark.exhaustive)]
-)
-def test_named_kinds_at_every_size(kind, counts):
+@pytest.mark.parametrize(("sizes", "counts"), [((1, 3), (1, 7)), swept(range(1, 5), range(1, 10))])
+def test_named_kinds_at_every_size(kind, sizes, counts):
     def run(backend, schedules, stages, params, expected):
         pipes = [ps.pipeline(stages, masked_error, schedule, backend) for schedule in schedules]
         placed = ps.shard(params, backend, placement=pipes[0].param_placement)
@@ -59,7 +57,7 @@ def test_named_kinds_at_every_size(kind, counts):
         return torch.cat([loss[None], *(grads[name].flatten() for name in sorted(grads))])
 
     batch = rows(11)
-    for devices in range(1, 5):
+    for devices in sizes:
         schedules = [ps.schedule_microbatches(kind, devices=devices, microbatches=n) for n in counts]
         stages, params = layers(schedules[0].stages, tied=True)
         expected = flat(*in_one_process(stages, masked_error, params, batch))

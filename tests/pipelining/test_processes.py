@@ -13,8 +13,8 @@ from tests.pipelining.replay import replay
 ADAM = ps.optim.adam(0.05)
 
 
-def every_kind(backend):
-    for kind in (kind for kind in ps.schedules.KINDS if kind != "ampnet"):
+def every_kind(backend, kinds=ps.schedules.KINDS):
+    for kind in (kind for kind in kinds if kind != "ampnet"):
         schedule = ps.schedule_microbatches(kind, devices=2, microbatches=3)
         stages, params = layers(schedule.stages, tied=True)
         pipe = ps.pipeline(stages, masked_error, schedule, backend)
@@ -106,7 +106,7 @@ def test_every_kind_and_policy_and_a_run_that_goes_on_at_level_3(tmp_path):
 
 def test_over_gloo_an_error_in_a_stage_names_it_and_ends_every_rank():
     def run(backend):
-        every_kind(backend)
+        every_kind(backend, ["1f1b", "dualpipe_v"])
         stages, params = layers(2)
         stages[1] = ps.Stage(lambda p, x: x.view(2, 3), stages[1].names)
         pipe = ps.pipeline(

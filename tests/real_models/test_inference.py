@@ -1,10 +1,10 @@
 from functools import partial
 
-import pytest
 import torch
 from torch.testing import assert_close
 
 import purescale as ps
+from tests.helpers import each_once
 from tests.real_models import zoo
 from tests.real_models.generation import assert_generates, generate
 from tests.real_models.training import prepare, rows, simulate, with_values
@@ -12,8 +12,7 @@ from tests.real_models.training import prepare, rows, simulate, with_values
 LAYOUTS = [{"zero": 1}, {"zero": 3}, {"offload": True}]
 
 
-@pytest.mark.parametrize("options", LAYOUTS, ids=str)
-@pytest.mark.parametrize("name", zoo.SMALL)
+@each_once(name=zoo.SMALL, options=LAYOUTS)
 def test_evaluation_equals_one_process(name, options):
     case = zoo.SMALL[name]
     module, values = prepare(case)
@@ -29,9 +28,9 @@ def test_evaluation_equals_one_process(name, options):
     assert_close(simulate(evaluate, ranks=3), [expected] * 3)
 
 
-@pytest.mark.parametrize(("beams", "options"), list(zip([3, 3, 1], LAYOUTS, strict=True)), ids=str)
-@pytest.mark.parametrize("name", ["gpt2", "t5", "llama"])
-def test_ranks_generate_to_different_lengths(name, beams, options):
+@each_once(name=["gpt2", "t5", "llama"], options=LAYOUTS)
+def test_ranks_generate_to_different_lengths(name, options):
+    beams = 1 if "offload" in options else 3
     module, values = prepare(zoo.SMALL[name], scale=0.3)
     assert_generates(simulate(generate, module, values, beams, ranks=3, **options), module, values, beams)
 

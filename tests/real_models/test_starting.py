@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import purescale as ps
+from tests.helpers import swept
 from tests.real_models import zoo
 from tests.real_models.training import assert_same, in_one_process, on_ranks, prepare, simulate, with_values
 
@@ -30,7 +31,7 @@ def test_a_meta_start_from_saved_files_trains_like_the_saved_model(name, tmp_pat
     assert_same(actual, in_one_process(case, module, values), 1e-5)
 
 
-@pytest.mark.parametrize("name", zoo.HUB)
+@pytest.mark.parametrize("name", [swept("distilbert/distilgpt2"), "google-t5/t5-small"])
 def test_hub_files_give_what_from_pretrained_gives(name):
     cls, folder = zoo.HUB[name][0], zoo.download(name)
     apply, params = ps.functional(on_meta(lambda: cls(hf.AutoConfig.from_pretrained(folder))))

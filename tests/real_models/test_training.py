@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import purescale as ps
+from tests.helpers import each_once
 from tests.real_models import zoo
 from tests.real_models.generation import assert_generates, generate
 from tests.real_models.training import (
@@ -29,8 +30,7 @@ def small(name, ranks=2):
     return (case, module, values), in_one_process(case, module, values, ranks=ranks)
 
 
-@pytest.mark.parametrize("zero", range(4))
-@pytest.mark.parametrize("name", zoo.SMALL)
+@each_once(name=zoo.SMALL, zero=[3, 2, 1, 0])
 def test_each_level_equals_one_process(name, zero):
     ranks = 2 if name == "resnet" else 3
     job, expected = small(name, ranks)
@@ -139,7 +139,8 @@ def pretrained(name):
     return (case, module, values), in_one_process(case, module, values, steps=1)
 
 
-@pytest.mark.parametrize("zero", [*(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(3)), 3])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("name", zoo.HUB, scope="module")
 def test_hub_models_equal_one_process(name, zero):
     job, expected = pretrained(name)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import optree
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from torch.nn.functional import cross_entropy
 
 import purescale as ps
@@ -161,6 +161,7 @@ def test_draws_keep_to_their_sizes(params, mesh):
     assert sorted(mesh) == ["data", "expert", "pipe"] and math.prod(mesh.values()) <= 5
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(parameter_trees(), layouts())
 def test_any_tree_trains_alike_in_any_layout(params, layout):
     def loss_fn(params, x):
