@@ -2,9 +2,10 @@ PYTHON ?= python3
 # Development is pinned to one torch; the package itself takes 2.11 or newer.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-# Python compiles what the tests import, which is a small part of torch and transformers.
-INSTALL := $(BIN)/pip install --quiet --no-compile
-SAME_TORCH = $$($(BIN)/pip list --format=freeze | grep '^torch==')
+# Installs the extras $(1) and holds torch's build. uv takes seconds where pip takes minutes, but does not read
+# pip's settings, so pip follows if it fails. Python compiles what the tests import, a small part of the whole.
+install = set -- $$($(BIN)/pip list --format=freeze | grep '^torch==') --quiet --editable ".[$(1)]"; \
+	$(BIN)/python -m uv pip install "$$@" || $(BIN)/pip install --no-compile "$$@"
 # Where the emulated GPU cannot be built, its tests are skipped with the reason, unless REQUIRE_EMULATOR is set.
 EMULATOR := $(BIN)/python -m tests.emulated_gpu $(if $(REQUIRE_EMULATOR),,--or-skip)
 # Each launch of ranks starts a fresh Python, which would compile its imports again.
@@ -26,7 +27,7 @@ test-gpu: .venv/dev
 	$(BIN)/python -m pytest -m gpu -rs tests/gpu
 
 sweeps: .venv/dev
-	$(INSTALL) $(SAME_TORCH) --editable ".[oracles]"
+	$(call install,oracles)
 	$(BIN)/python -m pytest -m exhaustive -n 2 --dist worksteal
 	$(EMULATOR) $(BIN)/python -m pytest -m "gpu and exhaustive" tests/gpu
 
@@ -89,9 +90,9 @@ bench-gate: .venv/dev
 # The very build of torch is fixed first, or pip may trade it for a CUDA one while it resolves the rest.
 .venv/torch: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" uv
 	touch $@
 
 .venv/dev: .venv/torch
-	$(INSTALL) $(SAME_TORCH) --editable ".[dev]"
+	$(call install,dev)
 	touch .venv/runtime $@
