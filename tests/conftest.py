@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 from contextlib import closing
 from unittest.mock import patch
 
@@ -57,6 +58,29 @@ def pytest_collection():
     gc.freeze()
     gc.set_threshold(20_000)
     return found
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `each_once`, CI runs the fewest cases that hold each value of each parameter."""
+    tests = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("each_once"):
+            tests[item.function].append(item)
+    for cases in tests.values():
+        columns = [places_along(mark.args[0], cases) for mark in cases[0].iter_markers("parametrize")]
+        sizes = [max(column) + 1 for column in columns]
+        quick = [[n % size for size in sizes] for n in range(max(sizes))]
+        for case, *places in zip(cases, *columns, strict=True):
+            if places not in quick:
+                case.add_marker("exhaustive")
+
+
+def places_along(names, cases):
+    """Which of one `parametrize`'s values each case has."""
+    names, seen = names.split(",") if isinstance(names, str) else names, {}
+    values = (tuple(id(case.callspec.params[name.strip()]) for name in names) for case in cases)
+    return [seen.setdefault(value, len(seen)) for value in values]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -2,24 +2,12 @@ import secrets
 import socket
 from contextlib import suppress
 from functools import partial
-from itertools import product
 
 import pytest
 
 import purescale as ps
 
 swept = partial(pytest.param, marks=pytest.mark.exhaustive)
-
-
-def each_once(**axes):
-    """Parametrizes by every combination. CI runs the fewest that hold each value, and the sweeps the rest."""
-    columns = [list(values) for values in axes.values()]
-    quick = {tuple(n % len(column) for column in columns) for n in range(max(map(len, columns)))}
-    cases = [
-        (pytest.param if places in quick else swept)(*map(list.__getitem__, columns, places))
-        for places in product(*(range(len(column)) for column in columns))
-    ]
-    return pytest.mark.parametrize(tuple(axes), cases)
 
 
 def simulate(fn, ranks):

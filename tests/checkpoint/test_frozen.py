@@ -37,6 +37,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize(
     ("first", "second"), [("level 3", "plain"), ("plain", "level 0"), ("level 0", "level 3")]

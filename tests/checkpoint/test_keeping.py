@@ -40,6 +40,7 @@ def assert_refused(directory, call, *words):
     assert on_disk(directory) == before
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("wait", [True, False])
 @pytest.mark.parametrize(("entry", "bad"), [("params", nan), ("params", -inf), ("state", inf)])
 def test_a_run_that_diverges_on_one_rank_keeps_its_last_good_steps(tmp_path, entry, bad, wait):
@@ -320,6 +321,7 @@ def test_keep_reads_a_few_manifests_however_many_it_keeps(tmp_path, monkeypatch,
     assert (len(read), len(steps_in(tmp_path))) == (reads, keep or 31)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize(("ranks", "open_files"), [(1, 64), (2, 0)])
 def test_a_reader_gets_a_whole_step_whenever_its_own_is_pruned_or_replaced(

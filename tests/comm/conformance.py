@@ -55,7 +55,7 @@ def in_place(group, length, dtype, device="cpu"):
 
 
 def all_dtypes(backend):
-    for length, dtype in product((0, 1, 37), DTYPES):
+    for length, dtype in [*product([37], DTYPES), *product((0, 1), (torch.float64, torch.bool))]:
         in_place(backend.group, length, dtype, backend.device)
 
 

@@ -4,12 +4,11 @@ import pytest
 
 import purescale as ps
 from tests import test_examples
-from tests.helpers import each_once, swept
+from tests.helpers import swept
 from tests.test_docs import WITH_EXAMPLES, run_examples
 from tests.test_examples import run  # noqa: F401
 
 pytestmark = pytest.mark.gpu
-PAGES = {page.name: page for page in WITH_EXAMPLES}
 
 
 @pytest.fixture
@@ -24,10 +23,12 @@ def launches_on_gpus(how, monkeypatch):
     monkeypatch.setattr(ps, "launch", launch)
 
 
-@each_once(how=["processes", "simulated"], page=PAGES)
+@pytest.mark.each_once
+@pytest.mark.parametrize("how", ["processes", "simulated"])
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_docs_examples(page, launches_on_gpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples(PAGES[page])
+    run_examples(page)
 
 
 @pytest.mark.parametrize("how", ["simulated"])

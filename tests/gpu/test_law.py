@@ -7,7 +7,7 @@ import torch
 import purescale as ps
 from tests.comm import conformance
 from tests.gpu.helpers import each_way, launch
-from tests.helpers import each_once, swept
+from tests.helpers import swept
 from tests.jobs import Block, Job, Plan, Referee, train
 from tests.pipelining import test_asynchronous as asynchronous
 from tests.pipelining.helpers import assert_exact, joined
@@ -79,7 +79,9 @@ def test_every_layout_equals_plain_torch(how, cases, tmp_path):
                 referee.follow(plan, [results[number][leg] for results in on_ranks])
 
 
-@each_once(how=["nccl", "simulated"], replicas=[2, 1])
+@pytest.mark.each_once
+@pytest.mark.parametrize("how", ["nccl", "simulated"])
+@pytest.mark.parametrize("replicas", [2, 1])
 def test_asynchronous_pipelines_equal_a_serial_replay(how, replicas):
     cases = [("predict", "adam", {"zero": 2}), ("stash", "sgd", {"zero": 1, "offload": True})]
     updates = asynchronous.data(4, 2)

@@ -185,6 +185,7 @@ def mean_over(rows, w):
     return torch.stack([(row.mean(0) @ w).square() for row in rows]).mean()
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     ("hold", "read"),
     [
@@ -270,6 +271,7 @@ def test_a_first_tensor_with_no_rows_does_not_make_the_batch_empty():
     assert all("'boxes' has 0" in message for message in on_ranks(loss_fn, shares, microbatches=2))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "labels", [bytes(range(7)), bytearray(14), memoryview(bytes(7))], ids=lambda x: type(x).__name__
 )

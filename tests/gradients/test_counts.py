@@ -24,7 +24,7 @@ from tests.gradients.losses import (
     refusals,
     tokens,
 )
-from tests.helpers import each_once, simulate
+from tests.helpers import simulate
 
 MEANS = OVER_TOKENS | OVER_WEIGHTED_CLASSES | OVER_ROWS
 CUTS = [
@@ -36,7 +36,9 @@ CUTS = [
 each_cut = pytest.mark.parametrize("cut", CUTS, ids=["ranks", "pipeline", "an empty rank", "first stage"])
 
 
-@each_once(name=MEANS, cut=[Cut((3, 0, 4), 3), Cut((4,), 3, schedule="1f1b", is_early=True)])
+@pytest.mark.each_once
+@pytest.mark.parametrize("name", MEANS)
+@pytest.mark.parametrize("cut", [Cut((3, 0, 4), 3), Cut((4,), 3, schedule="1f1b", is_early=True)])
 def test_torchs_means_have_their_true_counts(name, cut):
     assert not refusals(MEANS[name], cut)
 
@@ -46,6 +48,7 @@ def test_a_penalty_on_the_weights_counts_once(name):
     assert not refusals(lambda p, out, b: ce(out, b) + 0.1 * PENALTIES[name](p, out, b), Cut((3, 4), 3))
 
 
+@pytest.mark.each_once
 @each_cut
 @pytest.mark.parametrize(
     "loss",
@@ -63,7 +66,9 @@ def test_means_may_be_scaled_and_added(loss, cut):
     assert not refusals(loss, cut)
 
 
-@each_once(name=OTHERS, cut=[Cut((2, 2), 1), Cut((3,), 3), Cut((4,), 2, schedule="1f1b")])
+@pytest.mark.each_once
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("cut", [Cut((2, 2), 1), Cut((3,), 3), Cut((4,), 2, schedule="1f1b")])
 def test_any_other_scalar_is_refused_with_the_line_to_write(name, cut):
     batch = batch_of(sum(cut.rows), is_padded=False)
     found = refusals(OTHERS[name], cut, batch)
@@ -137,6 +142,7 @@ def test_a_sum_is_refused_even_where_every_rank_has_the_same_rows():
     assert len(refusals(lambda p, out, b: ce(out, b) + out.square().sum(), Cut((2, 2), 1), batch)) == 2
 
 
+@pytest.mark.each_once
 @each_cut
 @pytest.mark.parametrize(
     ("loss", "oracle"),

@@ -76,6 +76,7 @@ def test_ranks_seeded_alike_draw_differently_repeatably_and_stay_alike(kind, see
     assert len({tuple(after for _, after in runs) for runs in found}) == 1
 
 
+@pytest.mark.each_once
 @each_kind
 @each_source
 def test_a_key_fixes_the_draws_and_leaves_the_caller_s_stream_alone(kind, seed, draw):

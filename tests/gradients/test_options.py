@@ -19,6 +19,7 @@ def linear(params, x):
     return (params["w"] * x).mean()
 
 
+@pytest.mark.each_once
 @each_level
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_means_in_aux_are_global_even_on_a_rank_with_no_rows(level, microbatches):

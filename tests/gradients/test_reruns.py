@@ -18,6 +18,7 @@ compiled_ce = compiled(lambda out, y: F.cross_entropy(out.flatten(0, 1), y.flatt
 RANKS, EARLY = Cut((4, 4)), Cut((4,), schedule="1f1b", is_early=True)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("cut", [RANKS, EARLY, EARLY._replace(is_early=False)])
 @pytest.mark.parametrize(
     "around",

@@ -81,6 +81,7 @@ BENT = {
 }
 
 
+@pytest.mark.each_once
 @each_cut
 @pytest.mark.parametrize("name", BENT)
 def test_a_backward_pass_that_is_not_linear_starts_from_the_true_count(name, cut):

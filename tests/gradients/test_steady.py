@@ -88,6 +88,7 @@ def check_steps(steps, axes, options, microbatches=1, loss="plain", communicates
     return [waits for *_, waits in results]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(("axes", "options"), LAYOUTS)
 @pytest.mark.parametrize("paths", [("0123", "0123"), ("012", "012"), ("01", "23")])
 def test_the_hosts_meet_once_in_a_steady_call(axes, options, paths):

@@ -31,6 +31,7 @@ def make_loss(note=lambda *_: None):
     return loss_fn
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("zero", range(4))
 def test_bytes_sent_are_the_least_for_the_level(zero, ranks):

@@ -13,7 +13,7 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.testing import assert_close
 
 import purescale as ps
-from tests.helpers import each_once, simulate
+from tests.helpers import simulate
 
 pytestmark = pytest.mark.filterwarnings("error:.*(in pieces|eagerly)")
 
@@ -142,7 +142,9 @@ def test_level_3_frees_what_a_compiled_block_saved():
     assert len(memory) == 12 and len({x.data_ptr() for x in memory}) <= 2 * 3
 
 
-@each_once(how=["method", "wrapper", "whole", "forward"], zero=[3, 2])
+@pytest.mark.each_once
+@pytest.mark.parametrize("how", ["method", "wrapper", "whole", "forward"])
+@pytest.mark.parametrize("zero", [3, 2])
 def test_a_module_that_the_user_compiled(how, zero):
     plain, x, backend = stack(), rows(4), Counting()
     model, options = copy.deepcopy(plain), {"backend": backend, "fullgraph": True}

@@ -192,6 +192,7 @@ NOISES = [
 ]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("layout", ["zero0", "replicas", "experts", "pipeline"])
 @pytest.mark.parametrize("same_seed", [False, True])
 def test_noise_is_fresh_for_each_element_and_the_same_on_its_copies(layout, same_seed):
@@ -210,6 +211,7 @@ def test_noise_is_fresh_for_each_element_and_the_same_on_its_copies(layout, same
         assert len(noise.unique()) == len(noise) and 0.75 < noise.std() < 1.25
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("zero", [0, 2])
 @pytest.mark.parametrize(
     "fn",

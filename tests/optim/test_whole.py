@@ -142,6 +142,7 @@ def test_per_tensor_on_any_tree(shapes, ranks, zero, round_size):
         close(params, {path: weight for path, (weight, _) in one_by_one(factored(), [1, 2], shapes).items()})
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("mesh", [{"data": 4}, {"replica": 2, "data": 2}])
 @pytest.mark.parametrize("zero", [0, 3])
 def test_each_tensor_is_worked_on_once_and_the_work_is_even(mesh, zero):

@@ -36,6 +36,7 @@ def expected(x):
     return in_one_process(*reading(lambda x: x), PARAMS, x)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("holder", HOLDERS, ids=str)
 @pytest.mark.parametrize("is_cut", [False, True])
 def test_any_holder_gives_one_process_s_result(holder, is_cut):

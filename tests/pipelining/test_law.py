@@ -154,6 +154,7 @@ def test_shapes_change_with_each_step_and_microbatch(kind):
     simulate(run, 2)
 
 
+@pytest.mark.each_once
 @each_kind
 @pytest.mark.parametrize("frozen", [None, "a"])
 def test_stages_pass_anything(kind, frozen):

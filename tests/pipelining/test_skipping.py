@@ -99,6 +99,7 @@ def test_any_layers_may_be_skipped(has_end, step):
     assert_exact(simulate(run, 2)[0], gradients_of(model, loss))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("cuts", [{"at": r"encoder\.[12]|decoder\.1"}, {"stages": 3}])
 def test_the_example_may_skip_layers_too(draw, cuts):

@@ -1,10 +1,10 @@
 from functools import partial
 
+import pytest
 import torch
 from torch.testing import assert_close
 
 import purescale as ps
-from tests.helpers import each_once
 from tests.real_models import zoo
 from tests.real_models.generation import assert_generates, generate
 from tests.real_models.training import prepare, rows, simulate, with_values
@@ -12,7 +12,9 @@ from tests.real_models.training import prepare, rows, simulate, with_values
 LAYOUTS = [{"zero": 1}, {"zero": 3}, {"offload": True}]
 
 
-@each_once(name=zoo.SMALL, options=LAYOUTS)
+@pytest.mark.each_once
+@pytest.mark.parametrize("name", zoo.SMALL)
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
 def test_evaluation_equals_one_process(name, options):
     case = zoo.SMALL[name]
     module, values = prepare(case)
@@ -28,7 +30,9 @@ def test_evaluation_equals_one_process(name, options):
     assert_close(simulate(evaluate, ranks=3), [expected] * 3)
 
 
-@each_once(name=["gpt2", "t5", "llama"], options=LAYOUTS)
+@pytest.mark.each_once
+@pytest.mark.parametrize("name", ["gpt2", "t5", "llama"])
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
 def test_ranks_generate_to_different_lengths(name, options):
     beams = 1 if "offload" in options else 3
     module, values = prepare(zoo.SMALL[name], scale=0.3)

@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 
 import purescale as ps
-from tests.helpers import each_once
 from tests.real_models import zoo
 from tests.real_models.generation import assert_generates, generate
 from tests.real_models.training import (
@@ -30,7 +29,9 @@ def small(name, ranks=2):
     return (case, module, values), in_one_process(case, module, values, ranks=ranks)
 
 
-@each_once(name=zoo.SMALL, zero=[3, 2, 1, 0])
+@pytest.mark.each_once
+@pytest.mark.parametrize("name", zoo.SMALL)
+@pytest.mark.parametrize("zero", [3, 2, 1, 0])
 def test_each_level_equals_one_process(name, zero):
     ranks = 2 if name == "resnet" else 3
     job, expected = small(name, ranks)
