@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from purescale.layout.split import Split
+from purescale.layout.split import Shape, Split
 from purescale.trees.outline import Outline, ancestors
 from purescale.trees.selectors import select_names
 
@@ -98,7 +98,7 @@ def _output_dims(outline: Outline) -> dict[str, int]:
 
 
 def _automatic(outline: Outline, output_dims: Mapping[str, int]) -> Iterator[tuple[str, Split]]:
-    classes, matrices, tables = dict(outline.structure.modules), [], []
+    classes, matrices, tables, stacks = dict(outline.structure.modules), [], [], []
     for name in sorted(outline.structure.positions, key=outline.structure.positions.__getitem__):
         shape, kinds = outline.shape(name), classes.get(name.rpartition(".")[0], ())
         if not outline.dtype(name).is_floating_point or min(shape[:2], default=1) == 1:
@@ -107,12 +107,16 @@ def _automatic(outline: Outline, output_dims: Mapping[str, int]) -> Iterator[tup
             tables.append(name)
         elif _CONVOLUTION in kinds and len(shape) > 2 and not _block_of(name) and "Transpose" not in kinds[0]:
             yield name, Split(0)
-        elif len(shape) == 2 and name in outline.names_of:
+        elif len(shape) == 3 and _CONVOLUTION not in kinds:
+            stacks.append(name)
+        elif len(shape) == 2 and name in outline.names_of and "bias" not in name.rpartition(".")[2]:
             dim = output_dims[name]
             matrices.append(_Matrix(name, shape[1 - dim], shape[dim], dim))
     widths = {matrix.inputs for matrix in matrices}
     # The others, such as relative positions' biases, are small and are read for each pair of positions.
     yield from ((name, Split(0)) for name in tables if outline.shape(name)[1] in widths or not widths)
+    for _, siblings in groupby(stacks, lambda name: name.rpartition(".")[0]):
+        yield from _experts({name: outline.shape(name) for name in siblings}, widths)
     declared, matrices = dict(outline.structure.tensor_styles), _with_adapters(matrices)
     blocks = defaultdict(list)
     for matrix in matrices:
@@ -130,9 +134,19 @@ def _automatic(outline: Outline, output_dims: Mapping[str, int]) -> Iterator[tup
             yield from ((x.name, Split(1 - x.output_dim)) for x in ([row, *row.adapters[::2]] if row else []))
 
 
+def _experts(shapes: Mapping[str, Shape], widths: set[int]) -> Iterator[tuple[str, Split]]:
+    """Stacked matrices of one module, the last of which reads the others' results. Each expert is split."""
+    *ups, (down, last) = shapes.items()
+    for dim, other in (1, 2), (2, 1):  # That of the outputs, and that of the inputs.
+        if ups and last[dim] in widths and all((x[0], x[other]) == (last[0], last[dim]) for _, x in ups):
+            yield from ((name, Split(dim, _parts(shape[dim], last[other]))) for name, shape in ups)
+            yield down, Split(other)
+            return
+
+
 def _block_of(name: str) -> str:
     """The outermost numbered module that holds the parameter's own, if any."""
-    holders = [path for path in ancestors(name)[:-1] if path[-1:].isdigit()]
+    holders = [path for path in ancestors(name)[:-1] if path.rpartition(".")[2].isdigit()]
     return holders[0] if holders else ""
 
 

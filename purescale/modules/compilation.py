@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import count
 from types import FunctionType
@@ -25,6 +26,8 @@ from purescale.trees.templates import Opaque
 
 _LEAST_LIMIT, _GRAPHS_A_MODULE = 64, 8
 _NUMBERS = count()
+IS_WATCHED = ContextVar("is_watched", default=False)
+"""Whether each operation is being followed, as on a pipeline's example. Then nothing is compiled."""
 
 
 def repeated_blocks(snapshot: Snapshot, within: str = "") -> frozenset[str]:
@@ -173,7 +176,7 @@ def _selectively(module: nn.Module, forward: Callable[..., Any], /, *args: Any, 
 def _call(
     compiled: CompiledModule, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or IS_WATCHED.get():
         return forward(*args, **kwargs)
     if is_transformed():
         warnings.warn(_TRANSFORMED, stacklevel=1)

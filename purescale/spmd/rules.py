@@ -6,6 +6,7 @@ from functools import partial, wraps
 from string import ascii_lowercase
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
@@ -13,7 +14,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from purescale.spmd import overlap
 from purescale.spmd.aliases import writing
 from purescale.spmd.propagation import LocalCall, Policy, on_parts
-from purescale.spmd.shardings import Cut, cached
+from purescale.spmd.shardings import Cut, cached, unpacked
 from purescale.spmd.tensor import RULES, SplitTensor, local_of, mesh_of, meta_tensor, rule_for, value_of_part
 from purescale.trees.mutation import may_write
 from purescale.trees.private import unwatched, without_overrides
@@ -105,6 +106,18 @@ def _addmm(func: Any, bias: Tensor, left: Tensor, right: Tensor, /, **factors: f
         return _linear(func, left, right.T, bias)
     signature = f"+{['', 'j', '...ij'][min(bias.dim(), 2)]},...ik,...kj->...ij"
     return _product(func, signature, bias, left, right, call=partial(func, **factors))
+
+
+@rule_for("_grouped_mm")
+def _grouped_mm(func: Any, x: Tensor, weight: Tensor, /, offs: Tensor | None = None, **options: Any) -> Any:
+    if offs is None or options.get("bias") is not None:
+        return NotImplemented
+    operation = LocalCall(func, "*i,*io,*->*o", [x, weight, offs])
+    lengths = [np.bincount(unpacked(cut.owners)) for cut in operation.cuts if isinstance(cut, Cut)]
+    if len(lengths) != 1 or (lengths[0] * x.itemsize % 16).any():  # The kernel takes only aligned rows.
+        return NotImplemented
+    x, weight, offs = operation.locals()
+    return operation.result(func(x.contiguous(), weight, offs, **options))
 
 
 @rule_for("einsum")

@@ -25,6 +25,8 @@ def _view_rule(names: str) -> Callable[[F], F]:
 
     def register(take: F) -> F:
         def rule(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            if func is Tensor.__getitem__ and _looks_up(x, *args):
+                return torch.nn.functional.embedding(args[0] + len(x) * (args[0] < 0), x)
             if not isinstance(x, SplitTensor) or not _is_basic((*args, *kwargs.values())):
                 return NotImplemented
             if func is Tensor.__getitem__ and _picks(*args):
@@ -67,6 +69,13 @@ def _is_basic(values: Sequence[Any]) -> bool:
         or (isinstance(x, tuple | list) and _is_basic(x))
         for x in values
     )
+
+
+def _looks_up(x: Tensor, index: Any) -> bool:
+    """Whether it reads rows of a table of weights, as an embedding does."""
+    is_table = isinstance(x, SplitTensor) and x._part.is_weight and x.dim() == 2
+    is_list = isinstance(index, Tensor) and index.dtype == torch.long and index.dim() > 0
+    return is_table and is_list and index.device == x.device
 
 
 def _picks(index: Any) -> bool:

@@ -407,3 +407,9 @@ def test_a_lone_block_is_selected_and_not_its_layers():
     apply, params = ps.functional(model, compile=True, **backend.options())
     assert_close(apply(params, tokens := torch.ones(1, 2).long()), model(tokens))
     assert (backend.graphs, backend.runs) == (1, 1)
+
+
+def test_splitting_on_an_example_compiles_nothing():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    apply, _ = ps.functional(model, compile=nn.Linear, **(backend := Counting()).options())
+    assert len(ps.split(apply, stages=2, example=torch.ones(2, 3))) == 2 and backend.graphs == 0

@@ -11,6 +11,7 @@ _MODELS = {
     "llama": ("LlamaForCausalLM", _DECODER),
     "qwen3": ("Qwen3ForCausalLM", _DECODER | {"head_dim": 24, "tie_word_embeddings": True}),
     "mistral": ("MistralForCausalLM", _DECODER | {"sliding_window": 3}),
+    "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 3, "num_hidden_layers": 1}),
     "gpt2": (
         "GPT2LMHeadModel",
         {"vocab_size": WORDS, "n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 64}

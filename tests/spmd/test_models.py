@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import purescale as ps
 from tests.helpers import simulate
-from tests.spmd.law import check_module, plain_module, require_equal
+from tests.spmd.law import check, check_module, plain_module, require_equal
 from tests.spmd.models import WORDS, batch_for, build, own_loss
 
 CONTEXT, CLOSE = {"context": 2}, 1e-5
@@ -129,3 +129,19 @@ def test_a_block_trades_positions_for_heads():
     batch = batch_for("llama", length=8)
     one, two = (sent_in_a_step(build("llama", num_hidden_layers=n), batch, CONTEXT) for n in (1, 2))
     assert [kind for kind, _ in two] == sorted([kind for kind, _ in one] + ["all_to_all"] * 8)
+
+
+@pytest.mark.parametrize("hidden", [24, 20], ids=["aligned", "not aligned"])
+def test_each_expert_is_split(hidden):
+    model = build("mixtral", intermediate_size=hidden).float()
+    found = check_module(model, own_loss, batch_for("mixtral"), {"tensor": 2}, tolerance=1e-4)
+    plan = [found.plan[f"model.layers.0.mlp.experts.{name}_proj"] for name in ("gate_up", "down")]
+    assert plan == [ps.Split(1, 2), ps.Split(2)]
+    assert any(x.weight for x in found.fallbacks) == (hidden == 20)
+
+
+def test_a_table_that_is_indexed_is_not_gathered():
+    params, ids = {"table": torch.randn(5, 3).double()}, torch.tensor([[4, -1, 0], [-5, 2, 2]])
+    plan = {"table": ps.Split(0)}
+    found = check(lambda p, ids: p["table"][ids].sin().sum(), params, ids, {"tensor": 2}, tensor_plan=plan)
+    assert not any(x.weight for x in found.fallbacks)

@@ -15,6 +15,7 @@ from purescale.gradients.batches.microbatches import Microbatches
 from purescale.gradients.batches.rows import Batch, batch_tensors
 from purescale.modules.cloner import Clone, Cloner
 from purescale.modules.comparing import are_close, parts_of
+from purescale.modules.compilation import IS_WATCHED
 from purescale.modules.weights import sets_flags, value_of
 from purescale.pipelining.serialization import Pickled, flatten, unflatten
 from purescale.pipelining.splitting.replay import READS_NO_VALUE, event_name
@@ -126,7 +127,15 @@ class OperationHook(TorchFunctionMode):
 
     def __init__(self, run: Callable[[Any, Callable[[], Any], list[Tensor]], Any]) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._tokens = run, list[Any]()
+
+    def __enter__(self) -> Any:
+        self._tokens.append(IS_WATCHED.set(True))
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        IS_WATCHED.reset(self._tokens.pop())
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if hasattr(func, "is_module_call"):
