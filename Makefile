@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Development is pinned to one torch; the package itself takes 2.11 or newer.
 TORCH ?= torch==2.13.0
+MINUTES ?= 10
 BIN := .venv/bin
 # Installs the extras $(1) and holds torch's build. uv takes seconds where pip takes minutes, but does not read
 # pip's settings, so pip follows if it fails. Python compiles what the tests import, a small part of the whole.
@@ -36,6 +37,7 @@ waits: .venv/dev
 
 reference: .venv/dev
 	$(BIN)/python docs/reference.py
+	$(BIN)/python -m tests.jobs.combinations
 
 # The pages link to files all over the checkout, so MkDocs gets a folder of links with the same shape.
 docs: .venv/runtime
@@ -51,7 +53,7 @@ kills: .venv/dev
 	$(BIN)/python -m tests.checkpoint.test_kills 50
 
 hunt: .venv/dev
-	$(BIN)/python -m pytest tests/test_everything.py --hypothesis-profile=thorough --hypothesis-show-statistics --timeout=0
+	$(BIN)/python -m tests.jobs.hunt $(MINUTES)
 
 faults: .venv/dev
 	$(BIN)/python -m pytest tests/test_faults.py -m ""

@@ -1,129 +1,35 @@
 """Everything with everything: any job, trained one way, saved, and resumed another way, obeys the law.
 
-`make hunt` tries many fresh examples.
+`make hunt` tries fresh examples, and costly ones too.
 """
 
-import math
-import tempfile
+from itertools import combinations
 
-import torch
-from hypothesis import Phase, event, given, settings
-from hypothesis import strategies as st
-from torch import nn
+import pytest
+from hypothesis import Phase, given, settings
 
 import purescale as ps
-from purescale.testing import synchronous_schedules
-from tests.jobs import Block, Job, Plan, Referee, train
-from tests.jobs.model import EXPERTS, MAX_STAGES
-from tests.jobs.rules import CLIPS, RULES
-
-AXES = ["replica", "data", "expert", "pipe"]
-LEGS = 2, 1  # The steps before and after the restore.
-FROZEN = [None, r"(0|5)\.weight", r"[0-2]\..*|5\.weight", r"[24]\.inner\..*", r"[^3]\..*", r".*\.bias"]
-NARROW = [torch.float32, torch.bfloat16, torch.float16]
-# The stages that each kind can put on a device.
-KINDS = {
-    **dict.fromkeys(["gpipe", "1f1b", "zb_h2"], (1,)),
-    **dict.fromkeys(["zb_v", "v_half", "dualpipe_v"], (2,)),
-    **dict.fromkeys(["interleaved_1f1b", "looped_bfs", "zb_h1"], (1, 2, 3)),
-    "auto": (1, 2),
-}
+from tests.jobs.combinations import FEATURES, PAGE, TABLE, check, features_of, table
+from tests.jobs.hunt import draw
+from tests.jobs.strategies import KINDS, examples
 
 
-@st.composite
-def jobs(draw):
-    scaled = draw(st.booleans())
-    return Job(
-        top_k=draw(st.sampled_from([0, 1, 2, 0, EXPERTS])),
-        grouped=draw(st.sampled_from([True, True, False])),
-        tied=draw(st.booleans()),
-        chained=draw(st.booleans()),
-        dtype=draw(st.sampled_from([torch.float64, torch.float64, torch.float32])),
-        frozen=draw(st.sampled_from(FROZEN)),
-        rule=draw(st.sampled_from(list(RULES))),
-        clip=draw(st.sampled_from(list(CLIPS))),
-        scaled=scaled,
-        overflow=draw(st.none() | st.integers(0, sum(LEGS) - 1)) if scaled else None,
-    )
-
-
-@st.composite
-def meshes(draw):
-    """Any axes in any order, and now and then two ranks along all four."""
-    axes, mesh = draw(st.permutations(AXES)), {}
-    if draw(st.integers(0, 59)) == 30:
-        return dict.fromkeys(axes, 2)
-    most = draw(st.sampled_from([4, 2, 4, 3, 8]))  # An example's cost grows faster than its ranks.
-    for axis in axes[: draw(st.integers(1, len(axes)))]:
-        sizes = [2, 1, 2, 4] if axis == "expert" else [2, 1, 2, 3, 4]
-        mesh[axis] = draw(st.sampled_from([n for n in sizes if n * math.prod(mesh.values()) <= most]))
-    return mesh
-
-
-@st.composite
-def named_schedules(draw, devices):
-    counts = {kind: [n for n in KINDS[kind] if n * devices <= MAX_STAGES] for kind in KINDS}
-    kind = draw(st.sampled_from([kind for kind in KINDS if counts[kind]]))
-    event("kind", kind)
-    sizes = {
-        "microbatches": draw(st.integers(1, 4)),
-        "stages_per_device": draw(st.sampled_from(counts[kind])),
-    }
-    return ps.schedule_microbatches(kind, devices=devices, **sizes)
-
-
-def schedules(devices):
-    any_valid = synchronous_schedules(devices=devices, max_stages=MAX_STAGES, max_microbatches=3)
-    return named_schedules(devices) | any_valid
-
-
-@st.composite
-def plans(draw, job):
-    mesh = draw(meshes())
-    places = math.prod(mesh.values()) // mesh.get("pipe", 1)
-    schedule = draw(schedules(mesh["pipe"])) if "pipe" in mesh else None
-    plan = Plan(
-        mesh,
-        rows=tuple(draw(st.sampled_from([3, 0, 1, 2, 5])) for _ in range(places)),
-        zero=draw(st.sampled_from([3, 2, 1, 0, *[None] * (schedule is None)])),
-        schedule=schedule,
-        microbatches=schedule.microbatches if schedule else draw(st.integers(1, 3)),
-        remat=draw(st.sampled_from([None, Block, r"\d\.inner", nn.Linear])),
-        donate=draw(st.booleans()),
-        named=list(mesh) not in (["data"], ["pipe"]) or draw(st.booleans()),
-        has_aux=draw(st.booleans()),
-        waits_for_save=draw(st.booleans()),
-    )
-    if plan.zero is None:
-        return plan
-    # Each Linear as a unit would split the tie, which is refused.
-    fine = [Block, r"\d\.inner", *[nn.Linear] * (not job.tied)]
-    return plan._replace(
-        offload=draw(st.booleans()),
-        compute_dtype=draw(st.none() | st.sampled_from(NARROW)),
-        reduce_dtype=draw(st.sampled_from([None] * 6 + NARROW)),
-        units=draw(st.sampled_from([None, Block, fine])),
-        bucket_bytes=draw(st.sampled_from([2**20, 2**20, 300])),
-        prefetch=draw(st.sampled_from([1, 1, 0, 3])),
-        spread_experts=draw(st.sampled_from([True, True, False])),
-    )
-
-
-def check(job, *plans):
-    referee = Referee(job)
-    with tempfile.TemporaryDirectory() as folder:
-        for steps, plan in zip(LEGS, plans, strict=True):
-            on_ranks = ps.launch(train, job, plan, steps, folder, ranks=plan.ranks, engine="simulated")
-            referee.follow(plan, on_ranks)
-    return referee.near_ties
+# Shrinking would take minutes.
+@settings(phases=[Phase.generate], max_examples=14)
+@given(examples(costly=False))
+def test_everything_with_everything(example):
+    check(*example)
 
 
 def test_each_synchronous_kind_is_drawn():
     assert {*KINDS, "ampnet"} == set(ps.schedules.KINDS)
 
 
-# Shrinking would take minutes.
-@settings(phases=[Phase.explicit, Phase.generate])
-@given(jobs().flatmap(lambda job: st.tuples(st.just(job), plans(job), plans(job))))
-def test_everything_with_everything(example):
-    event("steps with a near tie between experts broken the other way", check(*example))
+def test_the_docs_say_what_combines():
+    assert TABLE.search(PAGE.read_text())[0] == table()
+
+
+@pytest.mark.exhaustive
+def test_each_pair_of_features_is_drawn():
+    drawn = [features_of(job, plan) for job, *plans in draw(0, 1500) for plan in plans]
+    assert [pair for pair in combinations(FEATURES, 2) if not any(x.issuperset(pair) for x in drawn)] == []

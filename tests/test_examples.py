@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 
 import purescale as ps
@@ -68,3 +69,18 @@ def test_own_optimizer(run):
     one_first, one_last, *two = figures(run("own_optimizer.py"))
     assert one_last < one_first / 4
     assert two == [one_first, one_last]
+
+
+@pytest.mark.exhaustive
+def test_every_axis(run):
+    example = runpy.run_path(str(EXAMPLES / "every_axis.py"))
+    torch.manual_seed(0)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**example["SIZES"], num_hidden_layers=2))
+    opt, expected = torch.optim.AdamW(model.parameters(), 1e-2), []
+    text = ps.models.read_text(length=example["LENGTH"])
+    for step in range(example["STEPS"]):
+        opt.zero_grad()
+        (loss := model(**example["inputs"](text.batch(example["ROWS"], seed=0, step=step))).loss).backward()
+        opt.step()
+        expected.append(loss.item())
+    assert figures(run("every_axis.py")) == pytest.approx(expected, abs=1e-3)

@@ -3,12 +3,15 @@
 import optree
 import pytest
 import torch
+from hypothesis import Phase, given, settings
 
 import purescale as ps
 from tests.comm import conformance
 from tests.gpu.helpers import each_way, launch
 from tests.helpers import swept
 from tests.jobs import Block, Job, Plan, Referee, train
+from tests.jobs.combinations import check
+from tests.jobs.strategies import examples
 from tests.pipelining import test_asynchronous as asynchronous
 from tests.pipelining.helpers import assert_exact, joined
 
@@ -77,6 +80,12 @@ def test_every_layout_equals_plain_torch(how, cases, tmp_path):
             referee = Referee(job)
             for leg, plan in enumerate(plans):
                 referee.follow(plan, [results[number][leg] for results in on_ranks])
+
+
+@settings(phases=[Phase.generate], max_examples=4)
+@given(examples(costly=False))
+def test_everything_with_everything(example):
+    check(*example, device="cuda:0")
 
 
 @pytest.mark.each_once

@@ -12,7 +12,7 @@ import purescale as ps
 
 VOCABULARY, WIDTH, LENGTH, EXPERTS, BLOCKS = 7, 6, 3, 4, 4
 MAX_STAGES = BLOCKS + 2
-BALANCE_WEIGHT = 0.1
+BALANCE_WEIGHT, TEACHER_WEIGHT = 0.1, 0.2
 FIRST_SCALE, GROWTH_INTERVAL = 16.0, 2
 
 
@@ -29,6 +29,8 @@ class Job(NamedTuple):
     clip: str | None = None
     scaled: bool = False
     overflow: int | None = None  # the step in which one row overflows, which needs `scaled`
+    heads: int = 0  # of causal attention in the first block; 0 for none, as experts need
+    distils: bool = False  # from a second model
 
 
 class Plan(NamedTuple):
@@ -51,6 +53,10 @@ class Plan(NamedTuple):
     has_aux: bool = False
     waits_for_save: bool = True
     prefetch: int = 1
+    remat_policy: str = "full"
+    compile: object = False
+    compiler: str = "eager"
+    tensor_plan: dict | None = None
 
     @property
     def ranks(self):
@@ -66,9 +72,20 @@ def feed_forward():
     return nn.Sequential(nn.Linear(WIDTH, 5), nn.Tanh(), nn.Linear(5, WIDTH))
 
 
-class Block(nn.Module):
-    def __init__(self, top_k, grouped, mesh):
+class Attention(nn.Module):
+    def __init__(self, heads):
         super().__init__()
+        self.heads, self.qkv, self.out = heads, nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        parts = self.qkv(x).unflatten(-1, (3, self.heads, WIDTH // self.heads)).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(*parts, is_causal=True).transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, top_k, grouped, mesh, heads=0):
+        super().__init__()
+        self.attention = Attention(heads) if heads else None
         self.norm = nn.LayerNorm(WIDTH)
         self.top_k, self.plain = top_k, mesh is None
         if not top_k:
@@ -82,6 +99,8 @@ class Block(nn.Module):
 
     def forward(self, carried):
         x, balance = carried
+        if self.attention is not None:
+            x = x + self.attention(x)
         if not self.top_k:
             return x + self.inner(self.norm(x)), balance
         if self.plain:
@@ -123,16 +142,25 @@ class Looped(nn.Sequential):
 def build(job, mesh):
     """With no mesh, nothing of purescale runs in it."""
     torch.manual_seed(0)
-    blocks = [Block(job.top_k * (n % 2), job.grouped, mesh) for n in range(BLOCKS)]
+    blocks = [Block(job.top_k * (n % 2), job.grouped, mesh, job.heads * (n == 0)) for n in range(BLOCKS)]
     embed, head = Embed(VOCABULARY, WIDTH), Head(WIDTH, VOCABULARY)
     if job.tied:
         head.weight = embed.weight
     return (nn.Sequential if job.chained else Looped)(embed, *blocks, head).to(job.dtype)
 
 
-def token_losses(logits, batch):
+def build_teacher(job):
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Embedding(VOCABULARY, 4), nn.Linear(4, VOCABULARY)).to(job.dtype)
+
+
+def token_losses(logits, batch, teacher=None):
     logits = logits.double() * batch["gain"][:, None, None]
-    return F.cross_entropy(logits.flatten(0, 1), batch["target"].flatten(), reduction="sum")
+    total = F.cross_entropy(logits.flatten(0, 1), batch["target"].flatten(), reduction="sum")
+    if teacher is None:
+        return total
+    distances = (logits - teacher(batch["input"])).square().mean(-1)
+    return total + TEACHER_WEIGHT * (distances * (batch["target"] != -100)).sum()
 
 
 def rows_of(plan, place, step, overflow=None):

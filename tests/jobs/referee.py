@@ -17,6 +17,7 @@ from tests.jobs.model import (
     GROWTH_INTERVAL,
     Block,
     build,
+    build_teacher,
     rows_of,
     token_losses,
 )
@@ -39,6 +40,7 @@ class Referee:
 
     def __init__(self, job):
         self.job, self.model = job, build(job, None).double()
+        self.teacher = build_teacher(job).double() if job.distils else None
         named = self.model.named_parameters()
         self.trainable = {name: p for name, p in named if not re.fullmatch(job.frozen or "", name)}
         self.optimizers = torch_optimizers(job, list(self.trainable.values()))
@@ -67,7 +69,7 @@ class Referee:
             self.step += 1
 
     def _choose(self, block, logits):
-        """Nothing in the model mixes positions, so a word goes to the same experts wherever it stands."""
+        """No model with experts mixes positions, so a word goes to the same experts wherever it stands."""
         chosen = logits.topk(block.top_k).indices
         for word in self.words.unique().tolist():
             places = self.words == word
@@ -104,7 +106,7 @@ class Referee:
         shares = [rows_of(plan, place, self.step, self.job.overflow) for place in range(len(plan.rows))]
         whole = {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
         logits, _ = self.model(whole)
-        total = token_losses(logits, whole)
+        total = token_losses(logits, whole, self.teacher)
         parts = [whole]
         if plan.microbatches > 1:  # Then each microbatch of each rank has its own balancing loss.
             cut = [{name: x.tensor_split(plan.microbatches) for name, x in share.items()} for share in shares]

@@ -1,8 +1,10 @@
-"""Take each family through loading, level 3, a pipeline and saving, against transformers in one process.
+"""Take each family through loading, each axis and saving, against transformers in one process.
 
-`python -m tests.real_models.walk` writes the table of docs/huggingface.md. Given families, it only prints.
+`python -m tests.real_models.walk` writes the table of docs/huggingface.md, or just the columns of `--steps`.
+Given families, it only prints.
 """
 
+import argparse
 import copy
 import re
 import sys
@@ -83,6 +85,28 @@ class Walk:
     def experts(self):
         return self.level_3({"expert": 2}, experts=EXPERTS) if self.has_experts else "-"
 
+    def split_along(self, axis):
+        """The greater share of the weights that a rank of two holds, and what was gathered."""
+
+        def run(backend):
+            mesh, results = backend.mesh(**{axis: 2}), []
+            apply, params = ps.from_pretrained(self.folder, mesh)
+            grad_fn = ps.value_and_grad(lambda params, batch: apply(params, **batch).loss, mesh)
+            explanation = ps.spmd.explain(lambda *x: results.extend(grad_fn(*x)), params, self.batch)
+            self.require((results[0], ps.unshard(results[1], mesh)), expected)
+            return sum(map(len, params.leaves)), explanation
+
+        expected = self.expected(self.plain, self.plain(**self.batch).loss)
+        (held, self.explanation), (other, _) = simulate(run)
+        return max(held, other) / self.plain.num_parameters(), self.explanation.fallbacks
+
+    def tensor(self):
+        share, fallbacks = self.split_along("tensor")
+        return f"{share:.0%}" + ", gathers" * any(x.weight for x in fallbacks)
+
+    def context(self):
+        return "gathers" if self.split_along("context")[1] else "yes"
+
     def pipeline(self):
         """In training mode. A balancing loss cannot span microbatches, so there is one.
 
@@ -138,6 +162,8 @@ STEPS = {
     "from scratch": Walk.scratch,
     "level 3": Walk.level_3,
     "expert axis": Walk.experts,
+    "tensor axis": Walk.tensor,
+    "context axis": Walk.context,
     "pipeline": Walk.pipeline,
     "saves": Walk.save,
 }
@@ -156,15 +182,17 @@ def outcome(name, title, walk):
         return "refused" if is_refusal else "FAILS"
 
 
-def main(names):
+def main(names, titles):
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
+    header, _, *body = re.findall(r"^\| ?(.*?) ?\|$", TABLE.search(PAGE.read_text())[0], re.MULTILINE)
+    before = {x.split()[0]: dict(zip(header.split(" | "), x.split(" | "), strict=True)) for x in body}
     lines = [f"| family | kind | {' | '.join(STEPS)} |", "|---" * (2 + len(STEPS)) + "|"]
     for name in names or FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
             walk = Walk(name, folder)
-            cells = [name, walk.family.kind, *(outcome(name, title, walk) for title in STEPS)]
-        lines.append(f"| {' | '.join(cells)} |")
+            steps = [outcome(name, x, walk) if x in titles else before[name][x] for x in STEPS]
+        lines.append(f"| {' | '.join([name, walk.family.kind, *steps])} |")
         print(lines[-1], flush=True)
     if not names:
         versions = f"transformers {hf.__version__} and torch {torch.__version__}"
@@ -174,4 +202,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="FAMILY")
+    parser.add_argument("--steps", dest="titles", nargs="+", choices=STEPS, default=STEPS)
+    sys.exit(main(**vars(parser.parse_args())))
