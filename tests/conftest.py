@@ -45,6 +45,7 @@ def pytest_runtest_call(item):
     finally:
         if emulated_gpu.is_in_use():
             gc.collect()  # What it frees may be in use.
+            gc.freeze()
             if faults := emulated_gpu.take_faults():
                 pytest.fail(faults[:4000], pytrace=False)
 

@@ -124,7 +124,7 @@ def test_the_command_trains_on_real_text_as_it_does_on_cpus(tmp_path, capfd):
     assert found[-1] < found[0] - 0.05
 
 
-def test_the_command_takes_every_gpu_by_default_and_shows_a_sample():
-    ended = python("-m", "purescale", "train", *TINY[:-1], "--layers", 1, "--steps", 2)
-    assert ended.returncode == 0, ended.stderr
-    assert "cuda" in ended.stdout
+def test_the_command_takes_every_gpu_by_default_and_shows_a_sample(capfd):
+    main(["train", *map(str, [*TINY[:-1], "--layers", 1, "--steps", 2])])
+    output = capfd.readouterr().out
+    assert "cuda" in output and "Sample:" in output
