@@ -82,13 +82,6 @@ def detached_below_autograd(x: Tensor) -> Tensor:
         return x.detach()
 
 
-def swap_contents(first: Tensor, second: Tensor) -> None:
-    """`torch.utils.swap_tensors` refuses a tensor that autograd has saved, though that is safe."""
-    first.__class__, second.__class__ = type(second), type(first)
-    first.__dict__, second.__dict__ = vars(second), vars(first)
-    torch._C._swap_tensor_impl(first, second)
-
-
 def gradient_hooks(parameter: Tensor) -> tuple[list[Any], list[Any]]:
     """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
     before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks

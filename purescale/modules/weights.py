@@ -20,11 +20,10 @@ from purescale.modules.private import (
     decided_while_compiling,
     is_called_by_parameter,
     is_view_of,
-    swap_contents,
 )
 from purescale.modules.writes import with_values
 from purescale.trees.mutation import may_write, written_by
-from purescale.trees.private import as_plain_tensors, never_compile, run_when_ready
+from purescale.trees.private import as_plain_tensors, never_compile, run_when_ready, swap_contents
 from purescale.trees.strides import span_of
 
 T = TypeVar("T")

@@ -17,6 +17,7 @@ from torch.autograd.graph import increment_version
 from purescale.spmd.shardings import PARTIAL, Sharding
 from purescale.spmd.tensor import SplitTensor, link, part_of
 from purescale.trees.mutation import written_error
+from purescale.trees.private import is_in_function, tensor_without_memory, unwatched, write_count
 
 
 @dataclass(slots=True)
@@ -62,19 +63,38 @@ def writing(x: SplitTensor, *, on_parts: bool = False, summed: Sharding | None =
             sharding = part.sharding if on_parts and not family.has_gathered else part.mesh.whole
             if PARTIAL in sharding:
                 sharding = summed if summed and not family.views else part.mesh.whole
-            order = part.meta.dim_order()
-            copy = part.to(sharding).permute(order).clone(memory_format=torch.contiguous_format)
-            part.local, part.sharding = copy.permute(*map(order.index, range(len(order)))), sharding
-        family.is_whole, part.is_weight = sharding == part.mesh.whole, False
+            local = part.to(sharding)
+            copy = torch.empty_permuted(
+                local.shape, part.meta.dim_order(), dtype=local.dtype, device=x.device
+            )
+            _move(base, copy.copy_(local), sharding)
+        family.is_whole = sharding == part.mesh.whole
         for view in views:
             with torch.set_grad_enabled(view._part.aliases.has_graph):
                 again = view._part.aliases.make()._part
-            view._part.local, view._part.sharding = again.local, again.sharding
+            _move(view, again.local, again.sharding)
+    counts = [write_count(part_of(each).local) for each in (base, *views)]
     yield
-    for each in (base, *views):
-        each._part.resharded = {}
-        increment_version(each)
-        link(each)
+    for each, count in zip((base, *views), counts, strict=True):
+        (part := each._part).resharded = {}
+        form = tuple(part.local.shape), part.local.stride(), part.local.dtype
+        if family.is_whole and form != (part.shape, each.stride(), each.dtype):  # As after `transpose_`.
+            part.shape, part.strides = form[:2]
+            with unwatched():
+                each.data = tensor_without_memory(SplitTensor, part.meta, part.local.device)
+        if write_count(part.local) != count:
+            increment_version(each)
+            part.is_stale = is_in_function() and sum(y.requires_grad for y in (base, *views)) > 1
+            if each is base or part.aliases.has_graph or part.local._base is None:
+                link(each)
+
+
+def _move(x: SplitTensor, local: Tensor, sharding: Sharding) -> None:
+    """If the new part has no graph, as that of a detached view has not, it is to adopt the value's own."""
+    part = x._part
+    part.local, part.sharding, part.is_weight, part.resharded = local, sharding, False, {}
+    if not local.requires_grad:
+        part.node = None
 
 
 def are_aliases(values: Sequence[Tensor]) -> list[bool]:

@@ -1,5 +1,6 @@
 """Compiling a module whose values are split. The compiler traces it on stand-ins of the whole shapes."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from purescale.spmd.lowering import Lowered, require_lowerable
 from purescale.spmd.tensor import SplitTensor
+from purescale.trees.private import swap_contents
 
 
 class _Run(NamedTuple):
@@ -46,6 +48,13 @@ def call_on_parts(entry: Callable[..., Any], options: Mapping[str, Any], state: 
     finally:
         _swapped((state, inputs), real)
         _RUN.reset(token)
+        # The module may have stored a stand-in in some other object. That one turns into the value.
+        kept = [(weakref.ref(blank), x) for blank, x in run.values.items()]
+        run.values.clear()
+        stand_ins.clear()
+        for reference, x in kept:
+            if (blank := reference()) is not None:
+                swap_contents(blank, x.view(x.shape))
 
 
 def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:

@@ -1,13 +1,17 @@
 """Rules for what looks at a split value and computes nothing: at its form, its graph or its gradient."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from purescale.spmd.aliases import writing
+from purescale.spmd.fallback import on_wholes
 from purescale.spmd.report import note_gather
 from purescale.spmd.shardings import is_split, of_gradient
 from purescale.spmd.tensor import (
@@ -22,11 +26,12 @@ from purescale.spmd.tensor import (
     part_of,
     rule_for,
 )
+from purescale.trees.private import as_plain_tensors
 from purescale.trees.split_value import whole
 
 METADATA.update(
     named(
-        """shape size dim ndim ndimension numel nelement __len__ stride storage_offset is_contiguous dim_order
+        """shape size dim ndim ndimension numel nelement __len__ stride is_contiguous dim_order
         dtype element_size itemsize nbytes is_floating_point is_complex is_signed is_conj is_neg is_inference
         device get_device is_cpu is_cuda is_meta is_xpu is_mps layout is_sparse is_nested is_quantized
         is_mkldnn requires_grad result_type names _base _version _is_view __hash__ __dir__"""
@@ -43,14 +48,25 @@ def _node(_: Any, x: SplitTensor) -> Any:
     return part.node if part.is_adopted else part.local.grad_fn
 
 
-@rule_for("is_leaf output_nr retain_grad retains_grad")
-def _of_part(func: Any, x: SplitTensor) -> Any:
-    return func(local_of(x))
+@rule_for("is_leaf output_nr retain_grad retains_grad grad register_hook")
+def _of_gradient(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Other Functions may have taken what a Function returned, so only its own node sees all its gradient."""
+    with torch.enable_grad():
+        part = part_of(x)
+    if part.is_adopted:
+        with as_plain_tensors():
+            return func(x, *args, **kwargs)
+    if func is Tensor.register_hook:
+        return _register_hook(part, *args, **kwargs)
+    found = func(part.local)
+    return _as_gradient(part, found) if isinstance(found, Tensor) else found
 
 
-@rule_for("__repr__")
-def _describe(_: Any, x: SplitTensor, **__: Any) -> str:
+@rule_for("__repr__ __format__")
+def _describe(func: Any, x: SplitTensor, *_: Any, **__: Any) -> Any:
     """It does not gather, since one rank may print alone."""
+    if func is Tensor.__format__ and not x.dim():
+        return NotImplemented
     return f"<split value of shape {x._part.shape}, of which this rank has {tuple(x._part.local.shape)}>"
 
 
@@ -62,59 +78,74 @@ def _new_like(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     return func(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), *args, **kwargs)
 
 
-@rule_for("data_ptr numpy __array__ untyped_storage")
-def _memory(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
+@rule_for("data_ptr numpy __array__ untyped_storage as_strided")
+def _memory(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """A kernel may read or write there at any later time, so the value becomes whole for good."""
     if is_split((part := part_of(x)).sharding):
         note_gather(func, part)
-    if part.path is not None:
-        return func(part.resharded.setdefault(func, part.to(part.mesh.whole)), *args, **kwargs)
-    with writing(x):
-        return func(part.local, *args, **kwargs)
+    if part.path is None:
+        with writing(x):
+            return func(part.local, *args, **kwargs)
+    if (values := part.resharded.get(key := (func, torch.is_grad_enabled()))) is None:
+        values = part.to(part.mesh.whole)
+        if values.stride() != x.stride() or func.__name__ == "as_strided":
+            values = values.new_empty_strided(x.shape, x.stride()).copy_(values)
+        part.resharded[key] = values
+    return func(values, *args, **kwargs)
+
+
+@rule_for("storage_offset")
+def _offset(func: Any, x: SplitTensor) -> Any:
+    return _memory(func, x) if x._part.aliases and x._part.aliases.base is not None else 0
 
 
 def _set_data(_: Any, x: Tensor, values: Tensor) -> None:
-    if isinstance(x, SplitTensor):
-        x.data.copy_(values.detach())
-    else:
-        x.data = whole(values)
+    with writing(x) if isinstance(x, SplitTensor) else nullcontext():
+        local_of(x).data = whole(values)
 
 
 @rule_for("requires_grad_")
 def _set_requires_grad(_: Any, x: SplitTensor, requires_grad: bool = True) -> Tensor:
-    if (part := part_of(x)).local.requires_grad != requires_grad:
-        part.local, part.resharded = part.local.detach().requires_grad_(requires_grad), {}
-        with torch.enable_grad():
-            link(x)
+    """A leaf becomes whole, so that it and its `grad` can be written in place."""
+    if (part := part_of(x)).local.requires_grad == requires_grad:
+        return x
+    with writing(x) if requires_grad and part.path is None else nullcontext():
+        part.local, part.node, part.resharded = part.local.detach().requires_grad_(requires_grad), None, {}
+    with torch.enable_grad(), as_plain_tensors():
+        link(x.detach_())
     return x
-
-
-@rule_for("grad")
-def _grad(_: Any, x: SplitTensor) -> Tensor | None:
-    return _as_gradient(part_of(x), local_of(x).grad)
 
 
 def _set_grad(_: Any, x: Tensor, grad: Tensor | None) -> None:
     local_of(x).grad = _as_part_of_gradient(x, grad)
 
 
-@rule_for("register_hook")
-def _register_hook(_: Any, x: SplitTensor, hook: Callable[[Any], Tensor | None]) -> Any:
-    mesh, sharding, shape = (part := part_of(x)).mesh, part.sharding, part.shape  # The part would be a cycle.
+def _register_hook(x: Part, hook: Callable[[Any], Tensor | None]) -> Any:
+    mesh, sharding, shape = x.mesh, x.sharding, x.shape  # The part would be a cycle.
 
     def on_part(grad: Tensor | None) -> Tensor | None:
         new = hook(None if grad is None else gradient_of(grad, mesh, sharding, shape))
         return None if new is None else part_of(new, mesh).to(of_gradient(sharding))
 
-    return part.local.register_hook(on_part)
+    return x.local.register_hook(on_part)
 
 
+@torch.enable_grad()
 def _differentiate(func: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor], **options: Any) -> Any:
     """`torch.autograd.grad`."""
     seeds = optree.tree_map(whole, options.pop("grad_outputs"))
-    grads = func(list(map(whole, outputs)), list(map(local_of, inputs)), seeds, **options)
-    pairs = zip(inputs, grads, strict=True)
-    return tuple(_as_gradient(x._part, grad) if isinstance(x, SplitTensor) else grad for x, grad in pairs)
+    parts = [part_of(x) if isinstance(x, SplitTensor) else None for x in inputs]
+    ends = [
+        GradientEdge(part.node, x.output_nr) if part and part.is_adopted else local_of(x)
+        for x, part in zip(inputs, parts, strict=True)
+    ]
+    pairs = zip(parts, func(list(map(whole, outputs)), ends, seeds, **options), strict=True)
+    return tuple(_as_gradient(x, grad) if x and not x.is_adopted else grad for x, grad in pairs)
+
+
+@torch.enable_grad()
+def _backward(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return on_wholes(func, args, kwargs)
 
 
 def _as_gradient(x: Part, grad: Tensor | None) -> Tensor | None:
@@ -127,6 +158,8 @@ def _as_part_of_gradient(x: Tensor, grad: Tensor | None) -> Tensor | None:
     return part_of(grad, x._part.mesh).to(of_gradient(x._part.sharding))
 
 
+RULES[Tensor.backward] = RULES[torch.autograd.backward] = _backward
+RULES[Tensor.detach_] = RULES[torch.detach_] = partial(_set_requires_grad, requires_grad=False)
 RULES[torch.autograd.grad] = _differentiate
 RULES[_PROPERTIES.data.__set__] = _set_data
 RULES[_PROPERTIES.grad.__set__] = _set_grad

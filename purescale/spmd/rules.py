@@ -1,7 +1,9 @@
 """The table of rules. To add one, give a function's name and the signature of its call."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, wraps
 from string import ascii_lowercase
 from typing import Any, ParamSpec, TypeVar
@@ -27,8 +29,7 @@ _POINTWISE = """add sub rsub mul div pow neg abs sign square sqrt rsqrt reciproc
     sin cos tanh sigmoid erf floor ceil round clamp clip clamp_min clamp_max maximum minimum lerp addcmul
     addcdiv subtract multiply divide true_divide remainder masked_fill nan_to_num eq ne lt le gt ge isnan
     isinf isfinite logical_not logical_and logical_or relu relu6 gelu silu mish elu selu leaky_relu hardtanh
-    hardswish hardsigmoid softplus logsigmoid clone float double half bfloat16 long int bool copy fill
-    zero"""
+    hardswish hardsigmoid softplus logsigmoid clone copy fill zero"""
 
 
 def rule(fn: Callable[P, R], signature: str | None = None) -> Callable[P, R]:
@@ -63,9 +64,18 @@ def rule(fn: Callable[P, R], signature: str | None = None) -> Callable[P, R]:
 
 
 def _by_signature(signature: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    operation, call = on_parts(func, signature, args, kwargs, Policy(grouped=ascii_lowercase))
+    with suppress(ValueError):  # Keywords may come in any order. Some kernels do not tell theirs.
+        bound = inspect.signature(func).bind(*args, **kwargs) if kwargs else None
+        args, kwargs = (bound.args, bound.kwargs) if bound else (args, kwargs)
+    given = [x for x in (*args, *kwargs.values()) if x is None or isinstance(x, Tensor)]
+    shapes, (inputs, results) = [tuple(x.shape) for x in given if x is not None], signature.split("->")
+    if len(shapes) < len(terms := inputs.split(",")):
+        terms = [term for term, x in zip(terms, given, strict=False) if x is not None]
+    policy = Policy(grouped=ascii_lowercase)
+    operation, call = on_parts(func, f"{','.join(terms)}->{results}", args, kwargs, policy)
     if not operation.fits:
-        shapes = [tuple(x.shape) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if any(0 in shape for shape in shapes):
+            return NotImplemented
         raise ValueError(f"the rule {signature!r} of {func.__name__} does not fit the shapes {shapes}")
     if isinstance(result := call(draws=True), Tensor):
         return operation.result_like_first(result)
@@ -191,7 +201,7 @@ def _dropout(func: Any, x: Tensor, /, p: float = 0.5, training: bool = True, inp
     return _pointwise(torch.nn.functional.dropout, x, p, inplace=inplace, draws=True)
 
 
-@rule_for("to type_as type cpu cuda")
+@rule_for("to type_as type cpu cuda float double half bfloat16 long int bool")
 def _convert(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """A tensor among the arguments gives only a type and a device."""
     args = tuple(torch.empty(0, dtype=y.dtype, device=y.device) if isinstance(y, Tensor) else y for y in args)
@@ -242,7 +252,13 @@ def _sum(func: Any, x: SplitTensor, /, dim: Any = None, keepdim: bool = False, *
 def _along(place: int, default: Any, func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """For a function that needs some dims whole, as given in its argument at that `place`."""
     dim = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("dims", default))
-    if dim is None or isinstance(dim, Tensor) or (dims := _dims(x, dim)) is None or "axis" in kwargs:
+    if isinstance(dim, Tensor) and func.__name__ in ("max", "min"):
+        return _pointwise(func, x, *args, **kwargs)
+    return NotImplemented if dim is None else _needing(_dims(x, dim), func, x, args, kwargs)
+
+
+def _needing(dims: set[int] | None, func: Any, x: Tensor, args: Any, kwargs: Any) -> Any:
+    if dims is None:
         return NotImplemented
     letters = "".join("*" if n in dims else letter for n, letter in enumerate(ascii_lowercase[: x.dim()]))
     others = [y for y in (*args, *kwargs.values()) if isinstance(y, Tensor)]
@@ -250,7 +266,7 @@ def _along(place: int, default: Any, func: Any, x: Tensor, /, *args: Any, **kwar
         y.dim() != x.dim() or any(y.size(n) != x.size(n) for n in {*range(x.dim())} - dims) for y in others
     ):
         return NotImplemented
-    operation, call = on_parts(func, f"{letters},{letters}->{letters}", (x, *args), kwargs)
+    operation, call = on_parts(func, f"{letters},{letters},{letters}->{letters}", (x, *args), kwargs)
     if not operation.fits:
         return NotImplemented
 
@@ -263,15 +279,30 @@ def _along(place: int, default: Any, func: Any, x: Tensor, /, *args: Any, **kwar
 rule_for("softmax log_softmax logsumexp cumsum cumprod amax amin argmax argmin max min var std gather")(
     partial(_along, 0, None)
 )
-rule_for("glu")(partial(_along, 0, -1))
+rule_for("any all var_mean std_mean scatter scatter_add")(partial(_along, 0, None))
+rule_for("glu sort argsort")(partial(_along, 0, -1))
 rule_for("topk")(partial(_along, 1, -1))
-rule_for("norm vector_norm normalize")(partial(_along, 1, None))
+rule_for("norm vector_norm normalize roll take_along_dim")(partial(_along, 1, None))
+
+
+@rule_for("flip repeat")
+def _by_numbers(func: Any, x: Tensor, /, *args: Any) -> Any:
+    numbers = args[0] if args and isinstance(args[0], Sequence) else args
+    if func.__name__ == "repeat":
+        numbers = [n for n, times in enumerate(numbers) if times != 1] if len(numbers) == x.dim() else ()
+    return _needing(_dims(x, numbers), func, x, args, {})
+
+
+@rule_for("pad")
+def _pad(func: Any, x: Tensor, pad: Sequence[int], /, **options: Any) -> Any:
+    dims = [-1 - n // 2 for n, width in enumerate(pad) if width]
+    return _needing(_dims(x, dims), func, x, (pad,), options)
 
 
 @rule_for("cat concat concatenate")
 def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     # A cache of keys starts as a tensor of any shape with no elements.
-    kept = [x for x in tensors if x.numel() or x.dtype != tensors[-1].dtype]
+    kept = [x for x in tensors if x.numel() or any(y.dtype != x.dtype for y in tensors)]
     if not any(isinstance(x, SplitTensor) for x in kept) or (dims := _dims(kept[0], dim)) is None:
         return NotImplemented
     if len(kept) == 1:

@@ -6,6 +6,7 @@ Rules run above autograd, so the graph is one of plain operations on parts. What
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from purescale.spmd.shardings import COPY, Sharding, cached, is_split, of_gradie
 from purescale.trees.private import (
     as_plain_tensors,
     is_transformed,
+    keywords_of,
     never_compile,
     run_when_ready,
     tensor_without_memory,
@@ -31,6 +33,11 @@ NO_RULE, BELOW_AUTOGRAD = "no rule", "below autograd"
 """The keys of the rules for everything else."""
 METADATA: set[Any] = set()
 """The functions that need no values."""
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_STALE = (
+    "an autograd.Function, TorchScript or torch.func wrote to another view of this split value. Let it write "
+    "to a new tensor, or give it wholes with ps.spmd.rule"
+)
 _NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
 
 
@@ -51,7 +58,9 @@ class Part:
     node: object = None
     """The `grad_fn` that the split value had when `local` was made."""
     is_adopted: bool = False
-    """Whether that node is a Function's, and `local` leads to it."""
+    """Whether `local` leads to that node, as when it is a Function's."""
+    is_stale: bool = False
+    """Whether a write went around the rules, so that its values or its graph are no longer right."""
     aliases: Any = None
     resharded: dict[Any, Tensor] = field(default_factory=dict)
 
@@ -67,9 +76,10 @@ class Part:
         """The part under another sharding, sent in `dtype`. Queries, keys and values share one all-gather."""
         if sharding == self.sharding:
             return self.local
-        if (local := self.resharded.get(key := (sharding, dtype, torch.is_grad_enabled()))) is None:
+        key = sharding, dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        if (local := self.resharded.get(key)) is None:
             local = reshard(self.local.to(dtype) if dtype else self.local, self.mesh, self.sharding, sharding)
-            if not self.is_weight:
+            if not self.is_weight and self.sharding != self.mesh.whole:  # A kernel may write to a whole.
                 self.resharded[key] = local
         return local
 
@@ -79,11 +89,15 @@ class SplitTensor(SplitValue):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func in METADATA or is_transformed():  # torch.func's own tensors know only operators.
             with as_plain_tensors():
-                return func(*args, **kwargs)
-        if (rule := RULES.get(func)) is not None and "out" not in kwargs:
+                return func(*args, **kwargs or {})
+        if (kwargs := keywords_of(func, kwargs)) and type(func) in (
+            BuiltinFunctionType,
+            MethodDescriptorType,
+        ):
+            kwargs = {_NUMPY_NAMES.get(name, name): x for name, x in kwargs.items()}
+        if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:
             try:
                 if (result := rule(func, *args, **kwargs)) is not NotImplemented:
                     return result
@@ -162,6 +176,9 @@ def part_of(x: Tensor, mesh: SplitMesh | None = None) -> Part:
         if (node := x.grad_fn) is not part.node and torch.is_grad_enabled():  # A Function has returned it.
             part.local = _Adopt.apply(x, [part.local])  # type: ignore[no-untyped-call]
             part.node, part.is_adopted, part.resharded = node, True, {}
+            part.is_stale = type(node).__name__ == "CopySlices"
+    if part.is_stale and torch.is_grad_enabled():
+        raise ValueError(_STALE)
     return part
 
 

@@ -65,7 +65,7 @@ def _is_basic(values: Sequence[Any]) -> bool:
         x is None
         or x is ...
         or type(x) is int
-        or (type(x) is slice and _is_basic((x.start, x.stop)) and x.step in (None, 1))
+        or (type(x) is slice and _is_basic((x.start, x.stop, x.step)))
         or (isinstance(x, tuple | list) and _is_basic(x))
         for x in values
     )
@@ -106,8 +106,14 @@ def _contiguous(x: Part, *_: Any) -> _View:
 
 
 @_view_rule("detach data")
-def _detach(x: Part, *_: Any) -> _View:
-    return x.local.detach(), x.sharding, False
+def _detach(x: Part, _: Tensor, func: Any) -> _View:
+    return func(x.local), x.sharding, False
+
+
+@_view_rule("view_as_complex view_as_real")
+def _as_pairs(x: Part, meta: Tensor, func: Any) -> _View:
+    before = _without_cuts(x.sharding, lambda dim: dim >= meta.dim())
+    return func(x.to(before)), before, before != x.sharding
 
 
 @_view_rule("transpose swapaxes swapdims t T mT permute movedim moveaxis")
@@ -120,7 +126,7 @@ def _permute(x: Part, _: Tensor, func: Any, *args: Any, **kwargs: Any) -> _View:
 
 @_view_rule("expand broadcast_to")
 def _expand(x: Part, meta: Tensor, *_: Any, **__: Any) -> _View:
-    before = tuple(COPY if isinstance(y, Cut) and x.shape[y.dim] == 1 else y for y in x.sharding)
+    before = _without_cuts(x.sharding, lambda dim: x.shape[dim] == 1)
     after = _moved(before, lambda dim: dim + meta.dim() - len(x.shape))
     return (
         x.to(before).expand(local_shape(x.mesh.grid, after, tuple(meta.shape))),
@@ -134,12 +140,16 @@ def _index(x: Part, meta: Tensor, _: Any, index: Any) -> _View:
     items = [item for item in (index if isinstance(index, tuple) else [index]) if item is not None]
     at = items.index(...) if ... in items else len(items)
     items[at : at + 1] = [slice(None)] * (len(x.shape) - len(items) + (... in items))
+    before = _without_cuts(x.sharding, lambda dim: getattr(items[dim], "step", None) not in (None, 1))
+    has_gathered, x = before != x.sharding, Part(x.to(before), x.mesh, before, x.shape)
     for dim, (item, size) in enumerate(zip(items, x.shape, strict=True)):
         kept = range(size)[item] if isinstance(item, slice) else range(item % size, item % size + 1)
         if len(kept) < size:
-            start, stop = (_count_before(x, dim, end) for end in (kept.start, kept.start + len(kept)))
-            x = _narrowed(x, x.local.narrow(dim, start, stop - start), dim, kept.start, len(kept))
-    return _reshape(x, meta)
+            start, stop = (_count_before(x, dim, end) for end in (kept.start, kept.stop))
+            local = x.local[(*[slice(None)] * dim, slice(start, stop, kept.step))]
+            x = _narrowed(x, local, dim, kept.start, len(kept))
+    local, sharding, gathers = _reshape(x, meta)
+    return local, sharding, gathers or has_gathered
 
 
 @_view_rule("narrow")
@@ -190,6 +200,10 @@ def _narrowed(x: Part, local: Tensor, dim: int, start: int, length: int) -> Part
     )
     shape: Shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
     return Part(local, x.mesh, sharding, shape)
+
+
+def _without_cuts(sharding: Sharding, is_needed: Callable[[int], bool]) -> Sharding:
+    return tuple(COPY if isinstance(x, Cut) and is_needed(x.dim) else x for x in sharding)
 
 
 def _moved(sharding: Sharding, new_dim: Callable[[int], int]) -> Sharding:

@@ -102,6 +102,11 @@ def is_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def is_in_function() -> bool:
+    """Whether the caller runs in the forward of an `autograd.Function`, which turns off both kinds of AD."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def untransformed() -> AbstractContextManager[None]:
     """Step outside torch.func's transforms, where new tensors have no storage and old ones are frozen."""
     return torch._C._DisableFuncTorch()  # type: ignore[no-any-return,unused-ignore]
@@ -198,6 +203,13 @@ def tensor_without_memory(cls: type[T], like: Tensor, device: torch.device) -> T
     tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """`torch.utils.swap_tensors` refuses a tensor that autograd has saved, though that is safe."""
+    first.__class__, second.__class__ = type(second), type(first)
+    first.__dict__, second.__dict__ = vars(second), vars(first)
+    torch._C._swap_tensor_impl(first, second)
 
 
 def point_at(tensor: Tensor, memory: Tensor) -> None:

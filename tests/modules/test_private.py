@@ -5,7 +5,7 @@ from torch import nn
 from torch.func import grad, jvp
 
 from purescale.modules import private
-from purescale.trees.private import BUFFERS, CHILDREN, PARAMETERS
+from purescale.trees.private import BUFFERS, CHILDREN, PARAMETERS, swap_contents
 
 
 def test_a_modules_tables_are_in_its_dict():
@@ -46,7 +46,7 @@ def test_a_value_is_kept_until_backward_ends():
 def test_two_tensors_can_trade_places_though_one_is_saved():
     first, second = torch.ones(2, requires_grad=True), torch.zeros(3)
     square = first * first
-    private.swap_contents(first, second)
+    swap_contents(first, second)
     assert (first.shape, second.shape, square.grad_fn._saved_self.shape) == ((3,), (2,), (2,))
 
 

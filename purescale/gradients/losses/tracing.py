@@ -23,6 +23,7 @@ from purescale.gradients.losses.origins import (
 )
 from purescale.gradients.private import base_of
 from purescale.modules.weights import value_of
+from purescale.spmd.tensor import local_of, with_local
 from purescale.trees.devices import outside_inference_mode
 from purescale.trees.private import is_transformed, keywords_of, never_compile
 
@@ -268,6 +269,6 @@ def _usable(x: Tensor) -> Tensor:
 
 def _stand_in(x: Tensor, note: Note) -> Tensor:
     with _recording():
-        stand_in = _usable(x).requires_grad_().view_as(x)
+        stand_in = with_local(x, _usable(local_of(x)).requires_grad_()).view_as(x)
     annotate(stand_in, note)
     return stand_in

@@ -1,0 +1,181 @@
+"""Single calls and short programs on a split value, beside plain torch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import purescale as ps
+from purescale.spmd.resharding import SplitMesh
+from tests.helpers import simulate
+from tests.spmd.calls import outcome, split
+from tests.spmd.law import check, check_module
+from tests.spmd.programs import DoubleInPlace
+
+X = torch.randn(3, 4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_()
+
+
+class Exp(torch.autograd.Function):
+    """It may read an address, as a kernel does."""
+
+    @staticmethod
+    def forward(ctx, x, reads=False):
+        if reads:
+            x.data_ptr()
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+class Detached(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (2 * x).detach())
+    backward = staticmethod(lambda ctx, grad: 5 * grad)
+
+
+def hook_between_functions(x):
+    (y := Exp.apply(x / 4)).register_hook(lambda grad: grad.flip(1))
+    return Exp.apply(y) + y
+
+
+def gradients_between_functions(x):
+    (y := Exp.apply(x / 4)).retain_grad()
+    total = (Exp.apply(y) + y).sum()
+    with torch.no_grad():
+        total.backward(retain_graph=True)
+    return y.grad.clone(), torch.autograd.grad(total, y, create_graph=True)
+
+
+def inner_descent(x):
+    delta = x.detach().clone().requires_grad_()
+    for _ in range(2):
+        delta.sin().sum().backward()
+        with torch.no_grad():
+            delta += delta.grad
+        delta.grad.zero_()
+    return delta.detach() * x
+
+
+def write_to_data(x):
+    (y := Exp.apply(x)).data.mul_(1)
+    return y
+
+
+def new_data(x):
+    old, x.data = x.data, x.detach().sin()
+    return x, old
+
+
+def view_without_gradient(x):
+    with torch.no_grad():
+        view = x[:, 1:]
+    return x.mul_(2), view.detach()
+
+
+def after_inference_mode(x):
+    with torch.inference_mode():
+        x.cummax(0)
+    with torch.no_grad():
+        y = x.diagonal()
+    return y.detach() * torch.ones((), requires_grad=True)
+
+
+def write_to_array(x):
+    array, before = (y := x.detach() * 1).numpy(), y + x
+    array[0] = 1
+    return before, y + x
+
+
+def zero_a_column(x: torch.Tensor) -> torch.Tensor:
+    x[:, 0] = 0
+    return x
+
+
+def kernel(x, mask, y):
+    return x * y if mask is None else x * y * mask[:, None]
+
+
+KERNEL = ps.spmd.rule(kernel, "ab*,b,ab*->ab*")
+CALLS = {
+    "the same type": lambda x: (x.double().add_(1), x),
+    "writes to a detached value": lambda x: (x * 1).detach().add_(x).add_(x.sin()),
+    "a write to a Function's view": lambda x: Detached.apply(x).add_(1),
+    "the address of a saved value": lambda x: Exp.apply(Exp.apply(x / 4), True),
+    "strides": lambda x: (y := x.transpose(0, 1)).as_strided((2, 2, 3), y.stride()),
+    "an offset": lambda x: (y := x[:, 1:]).as_strided((2, 2, 3), y.stride(), y.storage_offset() + 1),
+    "a new shape": lambda x: (x.transpose_(0, 1).unsqueeze_(0).shape, x[0, 1]),
+    "detached in place": lambda x: ((y := (x * 1).detach_()).requires_grad, Exp.apply(y) * x),
+    "NumPy's keywords": lambda x: (x.chunk(2, axis=1), x.unbind(axis=2)),
+    "weighted l1": lambda x: F.l1_loss(x, x.detach().sin(), weight=x.detach().abs()),
+    "an empty tensor's type": lambda x: torch.cat([x.float(), torch.empty(0, dtype=torch.float64)], 1),
+    "a reentrant checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
+    "steps": lambda x: (x[:, 1::2], x[::2, :, ::4], x[:, 3:1]),
+    "a rule with no rows": lambda x: KERNEL(x[:0], None, x[:0]),
+    "a rule with no mask": lambda x: KERNEL(x, None, x),
+    "a rule with keywords": lambda x: KERNEL(x, y=x, mask=x[0, :, 0]),
+} | {
+    fn.__name__: fn
+    for fn in (
+        *(hook_between_functions, gradients_between_functions, inner_descent, write_to_data, new_data),
+        *(view_without_gradient, after_inference_mode, write_to_array),
+    )
+}
+
+
+def on_two_ranks(fn, how):
+    def run(backend):
+        mesh = SplitMesh(backend.mesh(tensor=2), 1)
+        return outcome(fn, [X], lambda x: split(x, mesh, how))
+
+    return simulate(run, 2)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_equals_plain_torch(name):
+    for how in 1, "partial":
+        assert_close(on_two_ranks(CALLS[name], how), [outcome(CALLS[name], [X])] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("write", [DoubleInPlace.apply, lambda x: torch.jit.script(zero_a_column)(x) * 1])
+def test_a_write_around_the_rules_is_refused(write):
+    with pytest.raises(ps.CollectiveError, match="wrote to another view"):
+        on_two_ranks(lambda x: (write(x[:, 1:]), x), 1)
+
+
+def test_what_needs_only_other_dims_gathers_nothing():
+    def loss_fn(params, x):
+        x = F.linear(x, params["w"])
+        results = [
+            *(F.normalize(x, dim=-1), torch.norm(x, dim=-1), torch.max(x, 2 * x), x[..., ::2], x.flip(-1)),
+            *(x.repeat(1, 1, 2), F.pad(x, (0, 1)), x.roll(1, -1), x.sort().values, *torch.var_mean(x, -1)),
+            torch.view_as_real(torch.view_as_complex(x.view(3, 4, 3, 2)) * 1j),
+            torch.cat([x, x], axis=-1).sum(axis=-1, keepdims=True),
+        ]
+        return sum(y.sin().sum() for y in results) * bool(f"{x}")
+
+    assert not check(loss_fn, {"w": X[0].T.detach() @ X[1].detach()}, X.detach(), {"context": 2}).fallbacks
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_block_may_store_its_input():
+    class Block(torch.nn.Linear):
+        def forward(self, x, store):
+            store.input = x
+            return super().forward(x)
+
+    class Store:
+        pass
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            y = self[1](self[0](x), store := Store())
+            return y.sin() + store.input.cos()
+
+    torch.manual_seed(0)
+    model = Model(torch.nn.Linear(6, 6), Block(6, 6)).double()
+    transforms = {"compile": "1", "compile_options": {"backend": "eager"}}
+    check_module(model, lambda f, x: f(x).mean(), X.detach(), {"context": 2}, transforms=transforms, calls=2)
