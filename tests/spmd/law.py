@@ -3,6 +3,7 @@
 import math
 from copy import deepcopy
 
+import pytest
 import torch
 
 import purescale as ps
@@ -67,3 +68,8 @@ def check_module(model, run, batch, axes, *, transforms=None, tolerance=1e-9, **
 
     results = on_mesh(loss_fn, params, batch, axes, **options)
     return require_equal(results, plain_module(model, run, batch), tolerance)
+
+
+def exhaustive(*cases):
+    """Parameters that only the long sweeps run."""
+    return [pytest.param(*x if type(x) is tuple else [x], marks=pytest.mark.exhaustive) for x in cases]

@@ -160,7 +160,6 @@ def test_what_needs_only_other_dims_gathers_nothing():
     assert not check(loss_fn, {"w": X[0].T.detach() @ X[1].detach()}, X.detach(), {"context": 2}).fallbacks
 
 
-@pytest.mark.exhaustive
 def test_a_compiled_block_may_store_its_input():
     class Block(torch.nn.Linear):
         def forward(self, x, store):

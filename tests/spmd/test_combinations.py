@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import purescale as ps
 from tests.helpers import simulate
-from tests.spmd.law import check_module, own_rows, plain_module, require_equal
+from tests.spmd.law import check_module, exhaustive, own_rows, plain_module, require_equal
 from tests.spmd.models import batch_for, build, own_loss
 from tests.spmd.programs import Cube
 
@@ -37,7 +37,10 @@ def small_loss(model, ids):
 
 @pytest.mark.parametrize(
     "options",
-    [{"zero": 0}, {"zero": 1}, {"zero": 2, "bucket_bytes": 100}, {"offload": True}, {"prefetch": 0}],
+    [
+        {"zero": 1},
+        *exhaustive({"zero": 0}, {"zero": 2, "bucket_bytes": 100}, {"offload": True}, {"prefetch": 0}),
+    ],
     ids=str,
 )
 def test_zero_levels_in_steady_calls(options):
@@ -46,7 +49,7 @@ def test_zero_levels_in_steady_calls(options):
     )
 
 
-@pytest.mark.parametrize("policy", ["full", "selective"])
+@pytest.mark.parametrize("policy", ["full", *exhaustive("selective")])
 def test_recomputation(policy):
     transforms = {"remat": LlamaDecoderLayer, "remat_policy": policy}
     check_module(build("llama"), own_loss, batch_for("llama"), BOTH, transforms=transforms, tolerance=CLOSE)
@@ -55,7 +58,7 @@ def test_recomputation(policy):
 @pytest.mark.parametrize(
     ("name", "compiler", "axes", "more"),
     [
-        ("llama", "eager", TENSOR, {}),
+        *exhaustive(("llama", "eager", TENSOR, {})),
         pytest.param("llama", "inductor", BOTH, {}, marks=pytest.mark.exhaustive),
         pytest.param("gpt2", "aot_eager", BOTH, {"remat": r".*h\.\d"}, marks=pytest.mark.exhaustive),
         pytest.param("t5", "aot_eager", {"context": 3}, {}, marks=pytest.mark.exhaustive),
@@ -123,8 +126,10 @@ def test_mixed_precision_is_as_near_as_autocast():
     assert error(rounded) / 10 < error(simulate(run, 4)[0]) < 1.5 * error(rounded)
 
 
-@pytest.mark.parametrize(("kind", "zero"), [("1f1b", 3), ("zb_v", 1)])
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("name", "kind", "zero"),
+    [("gpt2", "1f1b", 3), *exhaustive(("llama", "1f1b", 3), ("llama", "zb_v", 1), ("gpt2", "zb_v", 1))],
+)
 def test_pipelines_hand_on_only_parts(name, kind, zero):
     model, batch = (
         build(name, **{"n_layer" if name == "gpt2" else "num_hidden_layers": 4}),
@@ -147,7 +152,7 @@ def test_pipelines_hand_on_only_parts(name, kind, zero):
     assert require_equal(simulate(run, 8), plain_module(model, own_loss, batch), CLOSE) <= 2 * 8 * 48 * 8 // 4
 
 
-@pytest.mark.parametrize("name", ["adamw", "adafactor"])
+@pytest.mark.parametrize("name", ["adamw", *exhaustive("adafactor")])
 def test_training_with_clipping_resumes_in_other_layouts(name, tmp_path):
     model, batch, cls = (
         small_model(),
@@ -218,7 +223,7 @@ def test_lora_is_split_with_its_host():
         )
 
 
-@pytest.mark.parametrize("axes", [TENSOR, {"context": 2}])
+@pytest.mark.parametrize("axes", [TENSOR, *exhaustive({"context": 2})])
 def test_generation(axes):
     model, ids = build("llama").eval(), batch_for("llama")["input_ids"]
     apply, params = ps.functional(model)

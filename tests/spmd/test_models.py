@@ -6,11 +6,15 @@ import torch.nn.functional as F
 
 import purescale as ps
 from tests.helpers import simulate
-from tests.spmd.law import check, check_module, plain_module, require_equal
+from tests.spmd.law import check, check_module, exhaustive, plain_module, require_equal
 from tests.spmd.models import WORDS, batch_for, build, own_loss
 
 CONTEXT, CLOSE = {"context": 2}, 1e-5
 TEXT = ["llama", "gpt2", "bert", "t5"]
+
+
+def each_text_model(quick):
+    return pytest.mark.parametrize("name", [quick, *exhaustive(*(name for name in TEXT if name != quick))])
 
 
 @pytest.mark.parametrize("name", [*TEXT, "qwen3", "vit"])
@@ -22,13 +26,13 @@ def test_the_automatic_plan_halves_the_weights_and_gathers_nothing(name):
     assert max(held) <= 0.55 * sum(x.numel() for x in params.values())
 
 
-@pytest.mark.parametrize("name", TEXT)
+@each_text_model("llama")
 def test_both_axes_beside_data_with_sizes_that_do_not_divide(name):
     axes, batch = {"data": 2, "context": 2, "tensor": 2}, batch_for(name, rows=3)
     check_module(build(name), own_loss, batch, axes, tolerance=CLOSE, microbatches=2)
 
 
-@pytest.mark.parametrize("name", TEXT)
+@each_text_model("t5")
 @pytest.mark.parametrize("side", [slice(None, 5), slice(2, None)], ids=["left", "right"])
 def test_padding_that_masks_all_labels_of_a_rank(name, side):
     batch = batch_for(name) | {"attention_mask": torch.ones(2, 7, dtype=torch.long)}
@@ -36,7 +40,7 @@ def test_padding_that_masks_all_labels_of_a_rank(name, side):
     assert not check_module(build(name), own_loss, batch, CONTEXT, tolerance=CLOSE).fallbacks
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("llama", 2), ("llama", 5), ("mistral", 3)])
+@pytest.mark.parametrize(("name", "ranks"), [("llama", 2), *exhaustive(("llama", 5), ("mistral", 3))])
 def test_documents_packed_across_a_boundary(name, ranks):
     batch = batch_for(name) | {"position_ids": torch.tensor([[0, 1, 2, 3, 4, 0, 1], [0, 1, 0, 1, 2, 3, 4]])}
     model = build(name, use_cache=False)
@@ -44,7 +48,7 @@ def test_documents_packed_across_a_boundary(name, ranks):
     check_module(model, own_loss, batch, {"context": ranks}, tolerance=CLOSE)
 
 
-@pytest.mark.parametrize("name", TEXT)
+@each_text_model("gpt2")
 def test_lengths_that_change_or_are_shorter_than_the_axis_with_a_mean_by_hand(name):
     model, batches = build(name), [batch_for(name, length=length) for length in (7, 7, 2, 10)]
 
@@ -117,7 +121,7 @@ def sent_in_a_step(model, batch, axes):
     return sorted(simulate(run, 2)[0])
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("name", ["llama", *exhaustive("gpt2", "bert")])
 def test_a_block_sends_what_megatrons_does(name):
     batch, layers = batch_for(name, rows=3, length=8), "n_layer" if name == "gpt2" else "num_hidden_layers"
     one, two = (sent_in_a_step(build(name, **{layers: n}), batch, {"tensor": 2}) for n in (1, 2))
