@@ -24,6 +24,7 @@ from purescale.modules.private import (
 from purescale.modules.writes import with_values
 from purescale.trees.mutation import may_write, written_by
 from purescale.trees.private import as_plain_tensors, never_compile, run_when_ready, swap_contents
+from purescale.trees.split_value import whole
 from purescale.trees.strides import span_of
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Weight(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         cell = self._cell
-        twin = cell.value.detach().clone().requires_grad_(cell.requires_grad)
+        twin = whole(cell.value.detach()).clone().requires_grad_(cell.requires_grad)
         if cell.cls is not None:
             twin = nn.Parameter.__new__(cell.cls, twin, cell.requires_grad)
         memo[id(self)] = twin

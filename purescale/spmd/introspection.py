@@ -91,7 +91,7 @@ def _memory(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if values.stride() != x.stride() or func.__name__ == "as_strided":
             values = values.new_empty_strided(x.shape, x.stride()).copy_(values)
         part.resharded[key] = values
-    return func(values, *args, **kwargs)
+    return getattr(values, func.__name__)(*args, **kwargs)  # A lazy weight has methods of its own.
 
 
 @rule_for("storage_offset")
@@ -158,6 +158,7 @@ def _as_part_of_gradient(x: Tensor, grad: Tensor | None) -> Tensor | None:
     return part_of(grad, x._part.mesh).to(of_gradient(x._part.sharding))
 
 
+RULES[Tensor.tolist] = lambda _, x: whole(x).tolist()
 RULES[Tensor.backward] = RULES[torch.autograd.backward] = _backward
 RULES[Tensor.detach_] = RULES[torch.detach_] = partial(_set_requires_grad, requires_grad=False)
 RULES[torch.autograd.grad] = _differentiate

@@ -1,5 +1,7 @@
 """Single calls and short programs on a split value, beside plain torch."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -178,3 +180,15 @@ def test_a_compiled_block_may_store_its_input():
     model = Model(torch.nn.Linear(6, 6), Block(6, 6)).double()
     transforms = {"compile": "1", "compile_options": {"backend": "eager"}}
     check_module(model, lambda f, x: f(x).mean(), X.detach(), {"context": 2}, transforms=transforms, calls=2)
+
+
+@pytest.mark.parametrize("axes", [{"tensor": 2}, {"context": 2}])
+def test_a_module_reads_and_copies_its_weights(axes):
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            twin, array = deepcopy(self.weight), self.bias.detach().numpy()
+            assert type(twin) is torch.nn.Parameter and self.weight.data_ptr()
+            return super().forward(x) @ twin.detach() * self.bias.tolist()[0] * float(array[1])
+
+    plan = {"weight": ps.Split(0)} if "tensor" in axes else None
+    check_module(Layer(6, 6).double(), lambda f, x: f(x).sin().mean(), X.detach(), axes, tensor_plan=plan)
