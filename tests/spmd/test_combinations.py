@@ -43,9 +43,10 @@ def small_loss(model, ids):
     ],
     ids=str,
 )
-def test_zero_levels_in_steady_calls(options):
+@pytest.mark.parametrize("axes", [TENSOR, *exhaustive(BOTH)], ids=str)
+def test_zero_levels_in_steady_calls(options, axes):
     check_module(
-        small_model(), small_loss, small_batch(), {"data": 2} | BOTH, calls=3, microbatches=2, **options
+        small_model(), small_loss, small_batch(), {"data": 2} | axes, calls=3, microbatches=2, **options
     )
 
 
@@ -127,10 +128,13 @@ def test_mixed_precision_is_as_near_as_autocast():
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "zero"),
-    [("gpt2", "1f1b", 3), *exhaustive(("llama", "1f1b", 3), ("llama", "zb_v", 1), ("gpt2", "zb_v", 1))],
+    ("name", "kind", "zero", "axes"),
+    [
+        ("gpt2", "1f1b", 3, TENSOR),
+        *exhaustive(("llama", "1f1b", 3, BOTH), ("llama", "zb_v", 1, BOTH), ("gpt2", "zb_v", 1, BOTH)),
+    ],
 )
-def test_pipelines_hand_on_only_parts(name, kind, zero):
+def test_pipelines_hand_on_only_parts(name, kind, zero, axes):
     model, batch = (
         build(name, **{"n_layer" if name == "gpt2" else "num_hidden_layers": 4}),
         batch_for(name, 4, 8),
@@ -140,7 +144,7 @@ def test_pipelines_hand_on_only_parts(name, kind, zero):
     stages = ps.split(apply, stages=schedule.stages, example=batch, inputs=lambda batch: batch)
 
     def run(backend):
-        mesh = backend.mesh(pipe=2, **BOTH)
+        mesh = backend.mesh(pipe=2, **axes)
         pipe = ps.pipeline(stages, lambda output, _: output.loss, schedule, mesh)
         own = ps.shard(params, mesh, zero=zero, placement=pipe.param_placement)
         for _ in range(3):
@@ -149,7 +153,9 @@ def test_pipelines_hand_on_only_parts(name, kind, zero):
         sent = [x.bytes for x in backend.record if x.label.startswith("gradient")]
         return loss, dict(ps.unshard(grads, mesh)), max(sent)
 
-    assert require_equal(simulate(run, 8), plain_module(model, own_loss, batch), CLOSE) <= 2 * 8 * 48 * 8 // 4
+    sharers = 2 ** len(axes)
+    sent = require_equal(simulate(run, 2 * sharers), plain_module(model, own_loss, batch), CLOSE)
+    assert sent <= 2 * 8 * 48 * 8 // sharers
 
 
 @pytest.mark.parametrize("name", ["adamw", *exhaustive("adafactor")])

@@ -91,7 +91,7 @@ def test_to_and_from_torchs_checkpoints(tmp_path):
     ("name", "plan"),
     [
         pytest.param("gpt2", None, marks=pytest.mark.exhaustive),
-        ("qwen3", {r".*_proj\.weight": ps.Split(1, 2)}),
+        pytest.param("qwen3", {r".*_proj\.weight": ps.Split(1, 2)}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_pretrained_models_load_in_parts_and_save_whole(name, plan, tmp_path):
