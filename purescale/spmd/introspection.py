@@ -79,7 +79,7 @@ def _new_like(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule_for("data_ptr numpy __array__ untyped_storage as_strided")
-def _memory(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _memory(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
     """A kernel may read or write there at any later time, so the value becomes whole for good."""
     if is_split((part := part_of(x)).sharding):
         note_gather(func, part)
@@ -112,7 +112,8 @@ def _set_requires_grad(_: Any, x: SplitTensor, requires_grad: bool = True) -> Te
     with writing(x) if requires_grad and part.path is None else nullcontext():
         part.local, part.node, part.resharded = part.local.detach().requires_grad_(requires_grad), None, {}
     with torch.enable_grad(), as_plain_tensors():
-        link(x.detach_())
+        x.detach_()
+        link(x)
     return x
 
 

@@ -55,7 +55,7 @@ class Part:
     """Whether it is made of weights alone. Rules then move the other operands."""
     path: str | None = None
     """That of the weight which it is, or is a view of."""
-    node: object = None
+    node: Any = None
     """The `grad_fn` that the split value had when `local` was made."""
     is_adopted: bool = False
     """Whether `local` leads to that node, as when it is a Function's."""
