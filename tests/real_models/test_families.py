@@ -3,7 +3,7 @@
 import pytest
 
 from tests.real_models.families import FAMILIES
-from tests.real_models.walk import PAGE, STEPS, TABLE, Walk
+from tests.real_models.walk import PAGE, STEPS, TABLE, Walk, as_table, recorded
 
 
 @pytest.mark.parametrize("name", ["mixtral", "mamba", "marian", "vit", "ast"])
@@ -15,5 +15,6 @@ def test_a_family_equals_transformers_in_each_step(name, tmp_path):
 
 def test_the_docs_list_each_family():
     table = TABLE.search(PAGE.read_text())[0]
-    assert [name for name in FAMILIES if f"| {name} |" not in table] == []
+    assert recorded().keys() == FAMILIES.keys()
+    assert as_table(recorded()) in table
     assert "FAILS" not in table

@@ -1,6 +1,6 @@
 """Take each family through loading, each axis and saving, against transformers in one process.
 
-`python -m tests.real_models.walk` writes the table of docs/huggingface.md, or just the columns of `--steps`.
+`python -m tests.real_models.walk` writes the table of docs/huggingface.md, with new results for all `--steps`.
 Given families, it only prints.
 """
 
@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 import traceback
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -83,7 +84,8 @@ class Walk:
         self.require(found, self.expected(self.plain, self.plain(**self.batch).loss))
 
     def experts(self):
-        return self.level_3({"expert": 2}, experts=EXPERTS) if self.has_experts else "-"
+        if self.has_experts:
+            self.level_3({"expert": 2}, experts=EXPERTS)
 
     def split_along(self, axis):
         """The greater share of the weights that a rank of two holds, and what was gathered."""
@@ -157,13 +159,14 @@ class Walk:
                 assert theirs.numel() < 8 or 0.3 < value.norm() / theirs.norm() < 3, name
 
 
+TENSOR, CONTEXT = "tensor axis", "context axis"
 STEPS = {
     "loads": Walk.load,
     "from scratch": Walk.scratch,
     "level 3": Walk.level_3,
     "expert axis": Walk.experts,
-    "tensor axis": Walk.tensor,
-    "context axis": Walk.context,
+    TENSOR: Walk.tensor,
+    CONTEXT: Walk.context,
     "pipeline": Walk.pipeline,
     "saves": Walk.save,
 }
@@ -182,23 +185,42 @@ def outcome(name, title, walk):
         return "refused" if is_refusal else "FAILS"
 
 
+def as_table(results):
+    """A row for each kind and result on the context axis. Other steps are named only where they fall short."""
+    groups = defaultdict(list)
+    for name, steps in results.items():
+        others = {title: result for title, result in steps.items() if title not in (TENSOR, CONTEXT)}
+        notes = [f"{title}: {result}" for title, result in others.items() if result != "yes"]
+        groups[FAMILIES[name].kind, steps[CONTEXT]].append(f"{name} ({'; '.join([steps[TENSOR], *notes])})")
+    lines = [f"| {kind} | {context} | {', '.join(names)} |\n" for (kind, context), names in groups.items()]
+    return "".join(["| Kind | Context axis | Families (tensor axis) |\n|---|---|---|\n", *lines])
+
+
+def recorded():
+    """The results that the docs' table was made from."""
+    results = {}
+    for context, names in re.findall(r"\| (\w+) \| (.*\)) \|", TABLE.search(PAGE.read_text())[0]):
+        for name, notes in re.findall(r"(\w+) \((.*?)\)", names):
+            tensor, *others = notes.split("; ")
+            found = {TENSOR: tensor, CONTEXT: context} | dict(note.split(": ") for note in others)
+            results[name] = dict.fromkeys(STEPS, "yes") | found
+    return results
+
+
 def main(names, titles):
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    header, _, *body = re.findall(r"^\| ?(.*?) ?\|$", TABLE.search(PAGE.read_text())[0], re.MULTILINE)
-    before = {x.split()[0]: dict(zip(header.split(" | "), x.split(" | "), strict=True)) for x in body}
-    lines = [f"| family | kind | {' | '.join(STEPS)} |", "|---" * (2 + len(STEPS)) + "|"]
+    before, results = recorded(), {}
     for name in names or FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
             walk = Walk(name, folder)
-            steps = [outcome(name, x, walk) if x in titles else before[name][x] for x in STEPS]
-        lines.append(f"| {' | '.join([name, walk.family.kind, *steps])} |")
-        print(lines[-1], flush=True)
+            results[name] = {x: outcome(name, x, walk) if x in titles else before[name][x] for x in STEPS}
+        print(name, results[name], flush=True)
     if not names:
         versions = f"transformers {hf.__version__} and torch {torch.__version__}"
-        table = "\n".join(["", *lines, "", f"`make families`, with {versions}.", "", ""])
+        table = f"\n{as_table(results)}\n`make families`, with {versions}.\n\n"
         PAGE.write_text(TABLE.sub(table, PAGE.read_text()))
-    return any("FAILS" in line for line in lines)
+    return any("FAILS" in steps.values() for steps in results.values())
 
 
 if __name__ == "__main__":
