@@ -40,8 +40,8 @@ reference: .venv/dev
 	$(BIN)/python -m tests.jobs.combinations
 
 # The pages link to files all over the checkout, so MkDocs gets a folder of links with the same shape.
-docs: .venv/runtime
-	$(BIN)/pip install --quiet $$($(BIN)/pip list --format=freeze | grep '^torch==') --editable ".[docs]"
+docs: .venv/torch
+	$(call install,docs)
 	mkdir -p build/pages
 	ln -sf $(addprefix ../../,README.md CHANGELOG.md LICENSE benchmarks docs examples purescale) build/pages
 	$(BIN)/mkdocs build

@@ -1,6 +1,6 @@
 """Take each family through loading, each axis and saving, against transformers in one process.
 
-`python -m tests.real_models.walk` writes the table of docs/huggingface.md, with new results for all `--steps`.
+`python -m tests.real_models.walk` writes the table of docs/huggingface.md; `--steps` reruns only some steps.
 Given families, it only prints.
 """
 
@@ -186,7 +186,7 @@ def outcome(name, title, walk):
 
 
 def as_table(results):
-    """A row for each kind and result on the context axis. Other steps are named only where they fall short."""
+    """A row for each kind and result on the context axis. Other steps are named only if they fall short."""
     groups = defaultdict(list)
     for name, steps in results.items():
         others = {title: result for title, result in steps.items() if title not in (TENSOR, CONTEXT)}
@@ -199,7 +199,7 @@ def as_table(results):
 def recorded():
     """The results that the docs' table was made from."""
     results = {}
-    for context, names in re.findall(r"\| (\w+) \| (.*\)) \|", TABLE.search(PAGE.read_text())[0]):
+    for context, names in re.findall(r"\n\| \S+ \| (\w+) \| (.*) \|", TABLE.search(PAGE.read_text())[0]):
         for name, notes in re.findall(r"(\w+) \((.*?)\)", names):
             tensor, *others = notes.split("; ")
             found = {TENSOR: tensor, CONTEXT: context} | dict(note.split(": ") for note in others)
