@@ -305,3 +305,24 @@ def test_real_ranks_agree_on_the_cluster_that_they_measure():
     first, second = ps.launch(ps.Cluster.measure, ranks=2)
     assert first == second and (first.devices, first.devices_per_node, first.device) == (2, 2, "cpu")
     assert 1e8 < first.flops < 1e13 and 1e6 < first.link_bandwidth < 1e12
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mesh", [{"pipe": 2}, {"pipe": 2, "tensor": 2}])
+def test_a_gpus_plan_runs_with_its_blocks_compiled(mesh):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model, batch = LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=13)), torch.randint(13, (2, 6))
+    ranks = math.prod(mesh.values())
+    plan = fixed(model, batch, ps.Cluster.of("h100", devices=ranks), 2, mesh, 3, 2, remat="selective")
+    quick = 'compile=True, compile_options={"backend": "aot_eager", "fullgraph": True}'
+    plan = plan._replace(code=plan.code.replace("compile=True", quick).replace("torch.compile", ""))
+
+    def run(backend):
+        _, params, grad_fn, rows = laid_out(plan, model, backend, batch, lambda y, x: loss_of(y.logits, x))
+        return grad_fn(params, rows)[0].item()
+
+    expected = loss_of(model(batch).logits, batch).item()
+    assert quick in plan.code
+    assert ps.launch(run, ranks=ranks, engine="simulated") == pytest.approx([expected] * ranks, rel=0.01)
