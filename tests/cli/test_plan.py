@@ -48,6 +48,10 @@ def test_a_fixed_plan_is_listed_even_if_it_does_not_fit(run):
 def test_a_search_shows_its_best_plans_and_code_that_runs(run):
     text = run(f"llama {JOB} --mesh data=2 --remat none")
     assert "Predictions" in text and "\n1: compute" in text and "seconds a step" in text
+    assert_code_runs(text)
+
+
+def assert_code_runs(text):
     code = text[text.index("config = ") :]
     tokens = torch.randint(64, (2, 8))
 
@@ -99,3 +103,11 @@ def test_bad_input_gets_one_line(run, arguments, message):
     Path("other.json").write_text('{"width": 3}')
     error = run(arguments)
     assert error.startswith("error: ") and message in error and "\n" not in error
+
+
+@pytest.mark.exhaustive
+def test_a_mixture_is_offered_the_expert_axis_and_that_plan_runs(run):
+    sizes = SIZES | {"num_key_value_heads": 2, "num_hidden_layers": 3, "num_local_experts": 2}
+    transformers.MixtralConfig(**sizes).save_pretrained("mixtral")
+    assert {"expert": 2} in [plan["mesh"] for plan in json.loads(run(f"mixtral {JOB} --remat none --json"))]
+    assert_code_runs(run(f"mixtral {JOB} --remat none --mesh expert=2"))

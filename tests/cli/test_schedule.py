@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -92,3 +93,12 @@ def test_bad_input_gets_one_line_and_writes_nothing(run, tmp_path, arguments, me
     error = run(arguments)
     assert error.startswith("error: ") and message in error
     assert not list(tmp_path.iterdir())
+
+
+def test_the_comparisons_picture_has_the_tables_units_and_fits_a_screen(run, tmp_path):
+    rows = json.loads(run("-m 5 --picture all.svg --json"))
+    picture = (tmp_path / "all.svg").read_text()
+    shown = list(map(float, re.findall(r"peak activations ([\d.]+)", picture)))
+    assert sorted(shown) == sorted(row["peak_activations"] for row in rows if row["kind"] != "ampnet")
+    width, height = map(float, re.search(r'width="([\d.]+)pt" height="([\d.]+)pt"', picture).groups())
+    assert height / width <= 9 / 16
