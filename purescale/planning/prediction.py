@@ -191,7 +191,7 @@ def _short_schedule(kind: str, devices: int, microbatches: int, per_device: int)
     """
     count = min(microbatches, 3 * devices + microbatches % devices)
     schedule = schedule_microbatches(kind, devices=devices, microbatches=count, stages_per_device=per_device)
-    held = np.zeros((devices, len(schedule.actions[0]), per_device))
+    held = np.zeros((devices, max(map(len, schedule.actions)), per_device))
     for device, actions in enumerate(schedule.actions):
         stages = np.unique([action.stage for action in actions], return_inverse=True)[1]
         held[device, range(len(actions)), stages] = np.diff([0, *held_activations(actions)])

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from purescale.schedules.chart import Chart, colours, legend, printable
 
 _ROW, _TITLE, _MOST_IN_COLUMN = 0.27, 0.45, 4
-# Inches of width, of the tallest chart and of a memory curve, and dots an inch. Ten charts fit 1920 x 1080.
+# Inches of width, of the tallest chart and of a memory curve, and dots an inch. A screen is 1920 x 1080.
 _PAGE, _SCREEN = (11.0, 5.0, 0.65, 160), (16.0, 0.75, 0.45, 120)
 _DIGIT = 0.065  # the width of one in a bar's label, in inches
 _MOST_SHAPES = 5_000  # past this an SVG holds the bars as an image, or it would be slow to open
@@ -38,7 +38,8 @@ def render(charts: list[Chart], file_format: str) -> bytes:
     rows, devices = -(-len(charts) // columns), max(timeline.devices for timeline in timelines)
     width, tallest, memory, dpi = _PAGE if columns == 1 else _SCREEN
     heights = [height := min(_ROW * devices, tallest), memory] * rows
-    figure = Figure(figsize=(width, sum(heights) + _TITLE * rows + 0.7), layout="constrained")
+    size = width, sum(heights) + _TITLE * rows + 0.7 if columns == 1 else width * 9 / 16
+    figure = Figure(figsize=size, layout="constrained")
     grid = figure.subplots(2 * rows, columns, sharex=True, squeeze=False, height_ratios=heights)
     axes, longest = grid.T.ravel(), max(timeline.makespan for timeline in timelines) or 1.0
     for chart, upper, lower in zip(charts, axes[::2], axes[1::2], strict=False):

@@ -96,7 +96,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(run, tmp_path, arguments, me
 
 
 def test_the_comparisons_picture_has_the_tables_units_and_fits_a_screen(run, tmp_path):
-    rows = json.loads(run("-m 5 --picture all.svg --json"))
+    rows = json.loads(run("-d 2 -m 2 --picture all.svg --json"))
     picture = (tmp_path / "all.svg").read_text()
     shown = list(map(float, re.findall(r"peak activations ([\d.]+)", picture)))
     assert sorted(shown) == sorted(row["peak_activations"] for row in rows if row["kind"] != "ampnet")
