@@ -15,11 +15,13 @@ from purescale.trees.private import run_at
 def linear(mesh: SplitMesh, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of parts."""
     turn = getattr(x.grad_fn, "turn_in_flight", None)
-    # An input that was gathered long before would hold up the weight's gradient until then.
-    if turn is None or turn != mesh.latest_turn or not _is_plain_product(x, weight):
+    if turn is None or not _is_plain_product(x, weight):
         return F.linear(x, weight, bias)
     later = _ForWeight.apply(weight, [x])  # type: ignore[no-untyped-call]
-    run_at(later.grad_fn, turn)
+    # An input that was gathered long before would hold up the weight's gradient until then. Recomputation
+    # may find it so where the first run did not, so what is saved must not depend on that.
+    if turn == mesh.latest_turn:
+        run_at(later.grad_fn, turn)
     return _ForInput.apply(x, bias, later, [weight])  # type: ignore[no-any-return,no-untyped-call]
 
 

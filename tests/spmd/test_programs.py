@@ -43,3 +43,12 @@ def test_a_backward_that_is_not_linear_starts_from_the_true_count(axes):
     check(
         loss_fn, {"w": 0.3 * torch.randn(4, 2).double()}, torch.randn(3, 2, 2).double(), axes, microbatches=2
     )
+
+
+def test_a_checkpoint_saves_the_same_when_its_input_is_already_gathered():
+    plan = dict.fromkeys("01", ps.Split(0))
+    check(
+        *program(["checkpointed", "rotate", "shift", "top"], "sum", (1, 6, 4)),
+        {"tensor": 2},
+        tensor_plan=plan,
+    )
