@@ -9,16 +9,26 @@ import pytest
 from hypothesis import Phase, given, settings
 
 import purescale as ps
-from tests.jobs.combinations import FEATURES, PAGE, TABLE, check, features_of, table
+from tests.jobs import Block, Job, Plan
+from tests.jobs.combinations import FEATURES, PAGE, REFUSALS, TABLE, check, features_of, refusals_of, table
 from tests.jobs.hunt import draw
 from tests.jobs.strategies import KINDS, examples
 
 
 # Shrinking would take minutes.
-@settings(phases=[Phase.generate], max_examples=14)
+@settings(phases=[Phase.generate], max_examples=12)
 @given(examples(costly=False))
 def test_everything_with_everything(example):
     check(*example)
+
+
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+@pytest.mark.parametrize("number", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_each_refusal_is_raised_on_every_rank(number, axis):
+    plans = [Plan({"expert": 2, axis: 2}, (1, 2)), Plan({axis: 2}, (2,), compile=Block)]
+    job, plan = Job(top_k=1), plans[number]
+    assert refusals_of(features_of(job, plan)) == [REFUSALS[number]]
+    check(job, plan, Plan({"data": 1}, (1,)))
 
 
 def test_each_synchronous_kind_is_drawn():

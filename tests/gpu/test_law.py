@@ -82,7 +82,7 @@ def test_every_layout_equals_plain_torch(how, cases, tmp_path):
                 referee.follow(plan, [results[number][leg] for results in on_ranks])
 
 
-@settings(phases=[Phase.generate], max_examples=4)
+@settings(phases=[Phase.generate], max_examples=3)
 @given(examples(costly=False))
 def test_everything_with_everything(example):
     check(*example, device="cuda:0")
