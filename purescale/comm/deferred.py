@@ -2,23 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Verdict = Callable[[Any], str | None]
 """What is wrong with the values, given as by `tolist`, if anything is."""
-
-
-class _HostVote(NamedTuple):
-    """It reads like a GPU's event."""
-
-    synchronize: Callable[[], object]
-
-    def query(self) -> bool:
-        self.synchronize()
-        return True
 
 
 class DeferredChecks:
@@ -29,16 +20,16 @@ class DeferredChecks:
     """
 
     def __init__(self) -> None:
-        self._checks: deque[tuple[Tensor, torch.Event | _HostVote | None, Verdict]] = deque()
+        self._checks: deque[tuple[Tensor, torch.Event | None, Verdict]] = deque()
 
     def add(self, values: Tensor, verdict: Verdict) -> None:
         on_host = values.to("cpu", non_blocking=True)
         arrival = None if values.is_cpu else torch.accelerator.current_stream(values.device).record_event()
         self._checks.append((on_host, arrival, verdict))
 
-    def add_vote(self, votes: Tensor, wait: Callable[[], object], verdict: Verdict) -> None:
-        """Check a vote between the hosts that is in flight. It is waited for when the hosts next meet."""
-        self._checks.append((votes, _HostVote(wait), verdict))
+    def mark(self) -> Callable[[], None]:
+        """A function that forgets the checks that are added from now on."""
+        return partial(setattr, self, "_checks", self._checks.copy())
 
     def has_failed(self) -> bool:
         """Whether a check has failed, among those whose values are here."""

@@ -16,7 +16,7 @@ from purescale.gradients.accumulation import WRONG_TYPE, LossAccumulator, Outcom
 from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch
 from purescale.gradients.batches.same_rows import require_same_rows
-from purescale.gradients.closing import ClosingVote, PathVote
+from purescale.gradients.closing import ClosingVote
 from purescale.gradients.draws import Draws
 from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass, communicates
 from purescale.gradients.steady import CallPath
@@ -124,6 +124,7 @@ class LossCall:
         note_role("weights", (params, others := self.arguments.trees))
         path, kind = self.path, (self.caller.differentiates, self.buffers is None, self.cache.counts_first)
         path.recall(*kind, communicates=self.objective.run_empty or self._communicates())
+        forget_checks = self.backend.checks.mark()
         with self.draws:
             parts = self.cut(batch)  # Its vote travels while the weights are gathered.
             session = Session(params, self.space, others, differentiate=self.caller.differentiates)
@@ -141,7 +142,7 @@ class LossCall:
                 if path.dropped_error is not None:
                     error.add_note(f"This rank had left a pass early, after {path.dropped_error}")
                 raise
-        path.settle(changes := PathVote(*outcome.agreed.path))
+        path.settle(changes := outcome.agreed.path)
         self.draws.use_up(() if changes.is_void else outcome.agreed.drawn)
         session.close()
         problem = _VOID if changes.is_void else outcome.agreed.problem or ""
@@ -153,7 +154,8 @@ class LossCall:
         elif problem.startswith(IDLE_RANK):
             self.cache.runs_empty = True
         elif changes.is_void:
-            self.cache.answers.clear()  # They may have come from made-up values.
+            self.cache.answers.clear()  # These and its checks may have come from made-up values.
+            forget_checks()
         elif problem != SKIPPED_FUNCTION:
             self.require_right(outcome)
             path.remember()
@@ -166,15 +168,10 @@ class LossCall:
         return replace(self).run(params, batch, passes)
 
     def cut(self, batch: PyTree, *, copies: bool = False) -> CutBatch:
-        objective, last = self.objective, self.path.assumed()
-        options = {
-            "is_scheduled": objective.is_scheduled,
-            "runs_empty": objective.run_empty,
-            "copies": copies,
-        }
-        options |= {"communicates": self._communicates()}
-        check = self._require_shared if self.space.mesh else None
-        return CutBatch(batch, objective.microbatches, self.backend, check=check, last=last, **options)
+        objective, check = self.objective, self._require_shared if self.space.mesh else None
+        options: dict[str, Any] = {"is_scheduled": objective.is_scheduled, "runs_empty": objective.run_empty}
+        options |= {"communicates": self._communicates(), "copies": copies, "last": self.path.assumed()}
+        return CutBatch(batch, objective.microbatches, self.backend, check=check, **options)
 
     def _require_shared(self, tensors: list[Tensor]) -> None:
         """The ranks that split values must have one batch, and draw one mask for a whole value."""

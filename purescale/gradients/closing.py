@@ -32,7 +32,7 @@ class Agreed(NamedTuple):
     has_failed_check: bool
     drawn: list[int]
     flags: list[int]
-    path: list[int]
+    path: PathVote
 
 
 @dataclass
@@ -72,7 +72,7 @@ class ClosingVote:
             first = next(filter(None, all_gather_json(voters.group, problem))) if has_problem else None
             if has_new and not has_problem and voters.size > 1:
                 first = self._compare_buffers(voters)
-            lists = rest[: len(drawn)], rest[len(drawn) : -len(path)], rest[-len(path) :]
+            lists = rest[: len(drawn)], rest[len(drawn) : -len(path)], PathVote(*rest[-len(path) :])
             return Agreed(first, bool(is_nonlinear), bool(has_failed), *lists)
 
         return voters.group.all_reduce(table, "sum", label="end of call").then(read)

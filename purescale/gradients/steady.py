@@ -19,6 +19,7 @@ from purescale.zero.session import Session
 from purescale.zero.workspace import Workspace
 
 _LONGEST_PAUSE = 64
+_FORGIVING = 0.98  # Pauses grow if more than one call in 35 is void, as that costs more than assuming saves.
 
 
 class Answer(NamedTuple):
@@ -39,7 +40,7 @@ class _LastCall:
     """Whether the loss has ever called a collective, which a rank cannot do without running it."""
     pause: int = 1
     """The calls that must still end well before anything is assumed. A wrong assumption costs a call."""
-    next_pause: int = 1
+    next_pause: float = 1
 
 
 class CallPath:
@@ -117,12 +118,12 @@ class CallPath:
         if peers.size == self._space.backend.size and path.turns != peers.size * peers.group.turns:
             raise out_of_step("they have not made equally many gathers and reductions")
         if path.is_void or path.has_strayed:
-            self._pause = last.pause = last.next_pause + (not path.is_void)  # This one counts.
+            self._pause = last.pause = round(last.next_pause) + (not path.is_void)  # This one counts.
             last.next_pause = min(2 * last.next_pause, _LONGEST_PAUSE)
         elif path.has_changed:
             self._pause = max(self._pause, 2)
         elif self.assumes:
-            last.next_pause = max(1, last.next_pause // 2)
+            last.next_pause = max(1, last.next_pause * _FORGIVING)
         if path.has_strayed and not path.is_void:
             order.serve()
         elif path.has_other_needless and not path.is_void:

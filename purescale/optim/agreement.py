@@ -1,7 +1,6 @@
 """Making sure that all ranks make the same update, or that all raise, with no wait for the GPU."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import compress
 from weakref import WeakKeyDictionary
 
@@ -80,11 +79,13 @@ def agreed_context(
     votes = torch.tensor([*map(bool, said), not is_plain, goes_on], dtype=torch.uint8, device="cpu")
     handle = backend.group.all_reduce(votes, "max", label="when")
     if goes_on:
-        backend.checks.add_vote(votes, handle.wait, partial(_late_verdict, steady, backend.group))
+        late = handle.then(lambda _: _late_verdict(steady, backend.group, votes.tolist()))
+        backend.checks.add(votes, lambda _: late.wait())  # That is when the hosts next meet.
         return context._replace(when=_true_on_all(when, backend) if kinds[-1] else when)
     handle.wait()
     *kinds, has_failed, has_guessed, has_other, has_gone_on = votes.bool().tolist()
     if has_gone_on and (problem := _late_verdict(steady, backend.group, votes.tolist())):
+        backend.checks.add(votes, lambda _: problem)  # If it is caught, this rank must stop with the others.
         raise ValueError(problem)
     any_moves, any_stays, any_known, any_open = kinds
     if has_other or sum(kinds) > 1:

@@ -156,7 +156,7 @@ class Interpreter:
             else:
                 address: Address = "gradient", stage, number
                 given: Any = self._messages.pop(address).value() if seed is None else ([seed], [])
-                grads = graph.backward(given, is_whole=kind == "B")
+                grads = graph.backward(given or grads, is_whole=kind == "B")
         if stage and kind != "W":
             self._messages["gradient", stage - 1, number] = message_of(grads)
 

@@ -36,7 +36,7 @@ class StageMessage(NamedTuple):
 
 
 VOID = StageMessage(flatten(None)[0], [], [], [])
-"""It stands for an activation that was not computed, in a call that will be run again."""
+"""It stands for an activation or a gradient that was not computed, in a call that will be run again."""
 
 
 def message_of(value: Any) -> StageMessage:

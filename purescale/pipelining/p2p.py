@@ -5,7 +5,8 @@ aside as much room as recent messages on that route needed, so a receive is post
 What does not fit follows when the transfer is waited for. No size is ever read from the device.
 
 In a steady call, both ends assume a description that the last two calls had, and no host waits for it.
-A sender that has another sends a blank one, with a payload of zeros, and the call is void.
+A sender that has another sends a blank one, with a payload of zeros, and the call is void. Ranks that split
+values must all find so, and a gradient's description has only a part's shape, so its activation decides.
 """
 
 import struct
@@ -22,11 +23,10 @@ from purescale.comm import Backend, Handle
 from purescale.gradients.batches.cutting import CutBatch
 from purescale.gradients.steady import CallPath
 from purescale.pipelining.messages import VOID, StageMessage, decode, encode
-from purescale.pipelining.program import SendRecv
+from purescale.pipelining.program import Address, SendRecv
 from purescale.pipelining.stage import Stage
 
-# A description begins with its own size, the payload's, and a hash of the batch's shapes.
-_HEAD = struct.Struct("qqq")
+_HEAD = struct.Struct("qq")  # A description begins with its own size and the payload's.
 _REMEMBERED = 16
 _SENDS_UNWAITED = 4  # Waiting for a send at once would tie its sender to the receiver's pace.
 
@@ -37,7 +37,7 @@ class _Started(NamedTuple):
     rooms: tuple[int, int]
     handles: list[Handle[None]]
     """That of the description comes first."""
-    assumed: bytes | None
+    assumed: bytes
 
 
 class P2P:
@@ -48,43 +48,57 @@ class P2P:
         self._sizes: dict[Hashable, deque[Any]] = defaultdict(lambda: deque([(_HEAD.size, 0)], _REMEMBERED))
         self._started: dict[SendRecv, _Started] = {}
         self._sent: deque[list[Handle[None]]] = deque()
-        self._histories: dict[bool, dict[Hashable, deque[Any]]] = defaultdict(dict)
+        self._histories: dict[bool, dict[Hashable, tuple[Any, bool]]] = defaultdict(dict)
         self._unread: list[tuple[SendRecv, Tensor, Handle[None]]] = []
         self.is_out_of_step = False
         """Whether this device has left a call, in which the others go on."""
 
     def begin(self, path: CallPath, has_backward: bool, batch: CutBatch | None) -> None:
-        """Begin a call. All devices have its batch, so each knows if other shapes rule out assuming."""
+        """Begin a call. A device whose batch has other shapes than the last assumes nothing, if all agree."""
         self._path, self._history, self._remembers = proxy(path), self._histories[has_backward], bool(batch)
-        self._shapes = hash(tuple(x.shape for _, x in batch.tensors())) if batch else 0
-        self._assumes, path.listen = (
-            self._remember("batch", self._shapes) is not None and path.assumes,
-            self._listen,
-        )
+        # On a payload of the wrong form, a stage may fail while other replicas wait in its collectives.
+        self._assumes = path.assumes and not path.communicates
+        self._is_real: dict[Address, bool] = {}  # For each gradient that may be assumed.
+        if batch:
+            shapes = hash(tuple(x.shape for _, x in batch.tensors()))
+            extremes, path.listen = torch.tensor([shapes, -shapes], device="cpu"), self.listen
+            vote = self.pipe.group.all_reduce(extremes, "max", label="the batch's description")
+            self._batches_differ = vote.then(lambda _: bool(extremes.sum()))
+            if not self._remember("batch", shapes) and self._assumes:
+                self._assumes = self._batches_differ.wait()  # Then some device may be assuming.
+                path.is_void |= self._assumes
 
-    def end(self) -> None:
-        """After the closing vote, every description that was assumed has been sent."""
-        self._listen()
+    def listen(self) -> None:
+        """Wait for what was assumed, and see if it holds. After the closing vote, it has all been sent."""
+        self._path.is_void |= self._batches_differ.wait()
         while self._unread:
-            self._unread.pop()[-1].wait()
+            transfer, host, handle = self._unread.pop()
+            handle.wait()
+            if transfer.source != self.pipe.rank:
+                self._read(transfer, host)
 
     def start(self, transfer: SendRecv, message: StageMessage | None) -> None:
         """Start to send the message or, given none, to receive it."""
         host_room, room = map(max, zip(*self._route(transfer), strict=True))
-        last = _repeated(self._history.get(transfer, ())) if self._assumes else None
-        assumed = last if last and _HEAD.size < len(last) <= host_room and last[_HEAD.size] else None
+        kind, stage, number = transfer.address
+        may_assume = self._assumes and (kind != "gradient" or transfer.address in self._is_real)
+        last, is_repeated = self._history.get(transfer, (b"", False))
+        assumed = last if may_assume and is_repeated and last[_HEAD.size] else b""
+        host_room, is_blank = max(host_room, len(assumed)), False
         if message is None:
             host = torch.empty(host_room, dtype=torch.uint8, device="cpu")
             payload = torch.empty(room, dtype=torch.uint8, device=self.pipe.device)
         else:
             description, payload, size = encode(message, self.pipe.device, room)
-            text = _HEAD.pack(_HEAD.size + len(description), size, self._shapes) + description
-            if message is VOID or text != (assumed or text):
+            text = _HEAD.pack(_HEAD.size + len(description), size) + description
+            if is_blank := message is VOID or text != (assumed or text):
                 self._path.is_void, like = True, assumed or text
                 text = like[: _HEAD.size].ljust(len(like), b"\0")
                 payload = payload.new_zeros(max(room, _HEAD.unpack_from(text)[1]))
             self._remember(transfer, text)
             host = torch.frombuffer(bytearray(text.ljust(host_room)), dtype=torch.uint8)
+        if assumed and kind == "activation":
+            self._is_real["gradient", stage - 1, number] = not is_blank
         handles = self._exchange(transfer, host[:host_room], payload[:room])
         self._started[transfer] = _Started(host, payload, (host_room, room), handles, assumed)
 
@@ -96,7 +110,7 @@ class P2P:
             self._unread.append((transfer, host, handles.pop(0)))
         if not is_sender:
             _wait(handles)
-        host_size, size = sizes = _HEAD.unpack_from(assumed or host.numpy().data)[:2]
+        host_size, size = sizes = _HEAD.unpack_from(assumed or host.numpy().data)
         self._route(transfer).append(sizes)
         host, payload = _grown(host, host_size), _grown(payload, size)
         rest = self._exchange(transfer, host[host_room:host_size], payload[room:size])
@@ -106,7 +120,8 @@ class P2P:
                 _wait(self._sent.popleft())
             return None
         _wait(rest)
-        if not (text := assumed or self._read(transfer, host))[_HEAD.size]:
+        text = assumed or self._read(transfer, host)
+        if not (text[_HEAD.size] and self._is_real.get(transfer.address, True)):
             return VOID
         kind, stage, _ = transfer.address
         # Only what the user's own code returns may be a pickle. `split` has seen whether its stages' is.
@@ -127,28 +142,18 @@ class P2P:
         while self._started:
             _wait(self._started.popitem()[1].handles)
 
-    def _listen(self) -> None:
-        """Read the descriptions that this device has assumed."""
-        received = [each for each in self._unread if each[0].source != self.pipe.rank]
-        self._unread = [each for each in self._unread if each[0].source == self.pipe.rank]
-        for transfer, host, handle in received:
-            handle.wait()
-            self._read(transfer, host)
-
     def _read(self, transfer: SendRecv, host: Tensor) -> bytes:
-        length, _, shapes = _HEAD.unpack_from(host.numpy().data)
-        text: bytes = host.numpy()[:length].tobytes()
-        # Devices that were wrongly given different batches may not have assumed alike.
-        self._path.is_void |= not text[_HEAD.size] or (self._path.assumes and shapes != self._shapes)
+        text: bytes = host.numpy()[: _HEAD.unpack_from(host.numpy().data)[0]].tobytes()
+        self._path.is_void |= not text[_HEAD.size]
         self._remember(transfer, text)
         return text
 
-    def _remember(self, key: Hashable, value: Any) -> Any:
-        """It gives the value back if the last call had it too."""
-        if not self._remembers:
-            return None
-        (values := self._history.setdefault(key, deque(maxlen=2))).append(value)
-        return _repeated(values)
+    def _remember(self, key: Hashable, value: Any) -> bool:
+        """It says whether the last call had it too."""
+        is_repeated = bool(value == self._history.get(key, (None,))[0])
+        if self._remembers:  # An asynchronous run never repeats a transfer.
+            self._history[key] = value, is_repeated
+        return is_repeated
 
     def _exchange(self, transfer: SendRecv, host: Tensor, payload: Tensor) -> list[Handle[None]]:
         (kind, stage, number), source, destination = transfer
@@ -160,10 +165,6 @@ class P2P:
 
     def _route(self, transfer: SendRecv) -> deque[tuple[int, ...]]:
         return self._sizes[transfer.address[:2], transfer.source, transfer.destination]
-
-
-def _repeated(values: Sequence[Any]) -> Any:
-    return values[0] if len(values) == 2 and values[0] == values[1] else None
 
 
 def _wait(handles: list[Handle[None]]) -> None:

@@ -200,10 +200,11 @@ class Pipeline(PipelineBase):
             new_buffers, outcome = interpreter.shared_buffers(), interpreter.result(0)
             # That is the last stage's outcome. The other stages and the backward passes may have found more.
             agreed, difference = check.vote(bool(session.reach.missing)).wait()
-            self.p2p.end()
+            self.p2p.listen()
             session.reach.is_complete = not agreed.flags[-1]
             loss, factor = check.on_device(outcome.loss, outcome.factor)
-            agreed = agreed._replace(problem=difference or agreed.problem)
+            if difference:  # It makes a call void, but would in the next run too.
+                agreed = agreed._replace(problem=difference, path=agreed.path._replace(is_void=0))
             return outcome._replace(loss=loss, factor=factor, agreed=agreed), new_buffers
 
         with self.new_call(params, program is not None, **options) as call:

@@ -18,16 +18,16 @@ Timer: TypeAlias = Callable[[Action], AbstractContextManager[object]] | None
 def timeline_of(run: Callable[[Timer], object], backend: Backend, pipe: Backend) -> Timeline:
     """The first replica's. All ranks' clocks start as they leave a barrier."""
     backend.barrier()
-    events, origin = [], now(backend.device)
+    events, origin = {}, now(backend.device)
 
     @contextmanager
     def timer(action: Action) -> Iterator[None]:
         start = now(backend.device) - origin
         yield
-        events.append(Event(action, pipe.rank, start, now(backend.device) - origin))
+        events[action] = Event(action, pipe.rank, start, now(backend.device) - origin)  # It may run twice.
 
     run(timer)
-    rows = all_gather_json(backend.group, (pipe.group.ranks, events))
+    rows = all_gather_json(backend.group, (pipe.group.ranks, [*events.values()]))
     first = [event for ranks, theirs in rows if ranks == rows[0][0] for event in theirs]
     return Timeline([Event(Action(*action), *rest) for action, *rest in first])
 

@@ -58,11 +58,12 @@ def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
 
 
 def _stand_in(space: Workspace, index: int) -> Gathered:
-    """Made-up weights, for a pass whose result is dropped. Unlike zeros, they seldom lead to NaN."""
+    """Made-up weights, the same on all ranks. Unlike zeros, they seldom lead to NaN."""
     with untransformed():
         buffer = space.pool.scratch(space.padded_sizes[index], space.buckets[index].compute_dtype).zero_()
-        is_real = buffer.is_floating_point() and buffer.itemsize > 1
-        return Gathered(buffer.uniform_(-0.02, 0.02) if is_real else buffer, Handle(DONE.wait, buffer.device))
+        if buffer.is_floating_point() and buffer.itemsize > 1:
+            buffer.uniform_(-0.02, 0.02, generator=torch.Generator(buffer.device).manual_seed(index))
+        return Gathered(buffer, Handle(DONE.wait, buffer.device))
 
 
 class Streamer:

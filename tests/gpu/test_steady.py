@@ -62,3 +62,31 @@ def test_a_dry_run_leaves_the_gpu_alone():
     assert ps.dry_run(partial(train, layout=LAYOUTS["level 3"], steps=1), ranks=8).flops
     with pytest.raises(ValueError, match="a dry run has no cuda device"):
         ps.dry_run(lambda _: torch.ones(2).cuda(), ranks=8)
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(min=0)
+        return super().forward(x)
+
+
+class Chain(nn.ModuleList):
+    def forward(self, x, depth):
+        for layer in list(self)[:depth]:
+            x = layer(x)
+        return x
+
+
+def test_a_write_that_changed_only_made_up_weights_is_not_refused_later():
+    module = Chain([Clamped(3, 3), Clamped(3, 3)])
+    for weight in module.parameters():
+        nn.init.ones_(weight)
+
+    def run(backend):
+        apply, params = ps.functional(module)
+        params = ps.shard(params, backend, zero=3, units=Clamped)
+        grad_fn = ps.value_and_grad(lambda p, x, n: apply(p, x, n).mean(), backend, run_empty=True)
+        return [grad_fn(params, torch.ones(2, 3), depth)[0].item() for depth in (1, 1, 2, 2)]
+
+    assert launch(run, how="simulated") == [[4, 4, 13, 13]] * 2

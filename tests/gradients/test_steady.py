@@ -1,7 +1,9 @@
 """While the ranks take their last call's path, their hosts meet once; when they part, the result is right."""
 
 import copy
+import math
 import random
+from functools import partial
 
 import optree
 import pytest
@@ -62,6 +64,7 @@ def check_steps(steps, axes, options, microbatches=1, loss="plain", communicates
     def run(backend):
         mesh, results = backend.mesh(**axes), []
         params, record = ps.shard(TREE, mesh, **options), backend.record if launch is simulate else []
+        rank = mesh.rows.rank
 
         def loss_fn(params, batch):
             if communicates:
@@ -70,15 +73,15 @@ def check_steps(steps, axes, options, microbatches=1, loss="plain", communicates
 
         grad_fn = ps.value_and_grad(loss_fn, mesh, microbatches=microbatches, run_empty=communicates)
         for step in steps:
-            (path, rows), start = step[mesh.rank], len(record)
-            value, grads = grad_fn(params, (X[4 * mesh.rank :][:rows], path))
+            (path, rows), start = step[rank], len(record)
+            value, grads = grad_fn(params, (X[4 * rank :][:rows], path))
             waits = votes(record[start:])
             moved, _ = ps.step(opt, params, opt.init(params), grads, mesh)
             results.append((value, ps.unshard(moved, mesh), waits))
         return results
 
     opt = ps.optim.sgd(1.0, weight_decay=0.5)  # The decay shows which parameters count as reached.
-    results = launch(run, len(steps[0]))[0]
+    results = launch(run, math.prod(axes.values()))[0]
     for step, (value, moved, _) in zip(steps, results, strict=True):
         weights = optree.tree_map(lambda w: w.clone().requires_grad_(), TREE)
         outputs = [model(weights, X[4 * n :][:rows], path) for n, (path, rows) in enumerate(step) if rows]
@@ -117,6 +120,39 @@ def test_a_loss_that_communicates(zero):
     steps = [usual, usual, [("012", 4), ("012", 0)], *[usual] * 3, longer, longer, longer, longer]
     found = check_steps(steps, {"data": 2}, {"zero": zero}, 2, communicates=True)
     assert found[1] == found[5] == found[-1] == ["end of call"]
+
+
+SPLIT = {"zero": 3, "tensor_plan": {"h.[02].w": ps.Split(1), "h.[13].w": ps.Split(0)}}
+
+
+@pytest.mark.parametrize("communicates", [False, True])
+def test_ranks_that_split_values_part_from_the_others_together(communicates):
+    usual = [("01", 4)] * 2
+    steps = [usual, usual, [("01", 4), ("0321", 4)], [("01", 4), ("0", 1)]]
+    check_steps(steps, {"data": 2, "tensor": 2}, SPLIT, 2, communicates=communicates)
+
+
+def test_ranks_that_split_values_make_up_the_same_whole_weights():
+    """Else they would differ on which rows a gate lets through."""
+    seen = [[], []]
+
+    def run(backend):
+        mesh = backend.mesh(data=2, tensor=2)
+
+        def loss_fn(params, batch):
+            y = model(params, *batch)
+            if "3" in batch[1] and not mesh.rows.rank:
+                seen[mesh["tensor"].rank].append((params["h"][3]["w"] * 1).tolist())
+            return ps.Sum(y.sum())
+
+        params = ps.shard(TREE, mesh, zero=3, tensor_plan={"h.1.w": ps.Split(1), "h.[023].w": None})
+        grad_fn = ps.value_and_grad(loss_fn, mesh, run_empty=True)
+        for path in "0", "0", "013":
+            grad_fn(params, (X, path))
+
+    simulate(run, 4)
+    assert seen[0] == seen[1]
+    assert seen[0][0] != seen[0][1] == TREE["h"][3]["w"].tolist()
 
 
 class Normalised(nn.Module):
@@ -243,22 +279,82 @@ def check_pipeline(steps, zero, communicates=False, launch=simulate):
 def test_a_pipeline(zero, communicates, change):
     usual = [("01", 4)] * 2
     found = check_pipeline([usual] * 3 + [[usual[0], change]] + [usual] * 3, zero, communicates)
-    assert found[2] == found[-1] == [["end of call"]] * 4
+    for waits in (*found[2], *found[-1]):
+        assert [x for x in waits if not (communicates and x.endswith("description"))] == ["end of call"]
 
 
 @pytest.mark.parametrize("odd", [0, 1])
-def test_a_device_of_a_steady_pipeline_is_given_fewer_rows(odd):
+@pytest.mark.parametrize("rows", [4, 400])
+def test_a_device_of_a_pipeline_is_given_other_rows(odd, rows):
     def run(backend):
         stages = [ps.Stage(lambda params, x: params["w"] * x, ["w"])] * 2
         schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=2)
-        pipe = ps.pipeline(stages, lambda y, _: y.mean(), schedule, backend)
-        params = ps.shard({"w": X[0]}, backend, placement=pipe.param_placement)
-        losses = [pipe.value_and_grad(params, X)[0] for _ in range(3)]
-        with pytest.raises(ValueError, match="were given different batches"):
-            pipe.value_and_grad(params, X[:4] if backend.rank == odd else X)
-        assert [pipe.value_and_grad(params, X)[0] for _ in range(3)] == losses
+        pipe = ps.pipeline(stages, lambda y, x: (y - x).mean(), schedule, backend)
+        params, losses = ps.shard({"w": X[0]}, backend, placement=pipe.param_placement), []
+        for _ in range(2):  # In the first call, and in a steady one.
+            with pytest.raises(ValueError, match="were given different batches"):
+                pipe.value_and_grad(params, X.new_ones(rows, 3) if backend.rank == odd else X)
+            losses += [pipe.value_and_grad(params, X)[0] for _ in range(3)]
+        assert_close(losses, [(X[0] * X[0] * X - X).mean()] * 6)
 
     simulate(run, 2)
+
+
+def check_trimming_pipeline(axes, lengths, mix, **options):
+    """The batch keeps its shape, and the first stage trims it to each row rank's length."""
+    x = X.view(2, 8, 3)
+
+    def first(params, batch, mix):
+        return mix(batch[0][:, : batch[1]] @ params["h.0.w"]).tanh()
+
+    def last(params, y, mix):
+        return mix(y @ params["h.1.w"]).tanh()
+
+    def run(backend):
+        mesh = backend.mesh(pipe=2, **axes)
+        fns = (partial(fn, mix=partial(mix, mesh.rows)) for fn in (first, last))
+        stages = [ps.Stage(fn, [f"h.{n}.w"]) for n, fn in enumerate(fns)]
+        schedule = ps.schedule_microbatches("gpipe", devices=2, microbatches=2)
+        pipe = ps.pipeline(stages, lambda y, _: y.square().mean(), schedule, mesh, **options)
+        params = ps.shard({"h": TREE["h"][:2]}, mesh, placement=pipe.param_placement)
+        results = [pipe.value_and_grad(params, (x, own[mesh.rows.rank])) for own in lengths]
+        return [(loss, ps.unshard(grads, mesh)["h"][0]["w"]) for loss, grads in results]
+
+    for own, found in zip(lengths, simulate(run, 4)[0], strict=True):
+        weights = {f"h.{n}.w": TREE["h"][n]["w"].clone().requires_grad_() for n in range(2)}
+        alone = partial(mix, None)
+        loss = (
+            torch.cat([last(weights, first(weights, (x, n), alone), alone) for n in own], 1).square().mean()
+        )
+        assert_close(found, (loss, *torch.autograd.grad(loss, weights["h.0.w"])))
+
+
+@pytest.mark.parametrize("lengths", ["88877", "5677"])
+def test_a_length_changes_the_part_of_only_one_rank_of_the_context_axis(lengths):
+    check_trimming_pipeline({"context": 2}, [[int(n)] for n in lengths], lambda _, y: y + y.sort(1).values)
+
+
+def test_one_replica_of_stages_that_communicate_hands_on_another_shape():
+    def mix(rows, y):
+        return y if rows is None else y + 0 * rows.all_reduce(y.sum())
+
+    check_trimming_pipeline({"data": 2}, [(4, 4)] * 3 + [(4, 3)], mix, local_statistics=True)
+
+
+def test_few_calls_run_twice_when_every_fourth_takes_another_path():
+    def run(backend):
+        passes = []
+
+        def loss_fn(params, x):
+            passes.append(step)
+            return ps.Sum(model(params, x, "0" if step % 4 else "01").sum())
+
+        params, grad_fn = ps.shard({"h": TREE["h"][:2]}, backend, zero=3), ps.value_and_grad(loss_fn, backend)
+        for step in range(32):  # noqa: B007
+            grad_fn(params, X)
+        return sum(passes.count(step) > 1 for step in range(16, 32))
+
+    assert simulate(run, 2) in ([1, 1], [2, 2])
 
 
 def test_a_pipeline_parts_on_real_processes():
@@ -308,25 +404,26 @@ def test_a_step_with_a_when_does_not_wait():
     assert simulate(run, 2)[0] == [(["when"], False), ([], False), (["when"], True), ([], False)]
 
 
-@pytest.mark.parametrize("when", [False, True])
-def test_a_when_that_one_rank_brings_to_a_steady_loop(when):
+@pytest.mark.parametrize("way", ["save", "unshard", "flatten_state", "grad_fn"])
+def test_nothing_gets_out_after_a_step_that_one_rank_of_a_steady_loop_refused(way, tmp_path):
     def run(backend):
-        params, opt = ps.shard(TREE, backend), ps.optim.sgd(0.1)
-        grad_fn = ps.value_and_grad(lambda params, x: model(params, x, "0123").mean(), backend)
-        for own in (None, None, when if backend.rank else None):
-            grads = grad_fn(params, X)[1]
+        params, opt, refusals = ps.shard(TREE, backend, zero=0), ps.optim.sgd(0.1, momentum=0.9), 0
+        grad_fn, state = ps.value_and_grad(lambda p, x: model(p, x, "0123").mean(), backend), opt.init(params)
+        for own in (None, True, False):
+            grads, when = grad_fn(params, X)[1], own if backend.rank else None
             try:
-                params, _ = ps.step(opt, params, opt.init(params), grads, backend, when=own)
-            except ValueError as error:
-                return str(error)
-        try:
-            ps.unshard(params, backend)
-        except ValueError as error:
-            return str(error)
+                params, state = ps.step(opt, params, state, grads, backend, when=when)
+            except ValueError:
+                refusals += 1
+        ways = {
+            "save": lambda: ps.save(tmp_path, params, backend, step=0),
+            "unshard": lambda: ps.unshard(params, backend),
+            "flatten_state": lambda: ps.flatten_state(opt, params, state, backend),
+            "grad_fn": lambda: grad_fn(params, X),
+        }
+        with pytest.raises(ValueError, match="another when=, or gradients that were added up by hand, on"):
+            ways[way]()
+        return refusals
 
-    for error in simulate(run, 2):
-        assert (
-            error is None
-            if when
-            else "another when=, or gradients that were added up by hand, on only" in error
-        )
+    assert simulate(run, 2) == [0, 1]
+    assert not any(tmp_path.iterdir())
