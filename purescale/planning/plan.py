@@ -118,7 +118,7 @@ class Search(NamedTuple):
     def run(self, track: Callable[[list[Any]], Any] = iter) -> list[Plan]:
         """Bound every choice's time, and simulate those that may be among the fastest or the smallest."""
         self._check()
-        bounds = []
+        bounds: list[tuple[float, int, Choice]] = []
         for mesh in track([tuple(self.mesh.items())] if self.mesh else self._meshes()):
             with suppress(*[] if self.mesh or not bounds else [ValueError]):  # The model may refuse an axis.
                 for choice in self._choices(mesh):

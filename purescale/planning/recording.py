@@ -152,7 +152,7 @@ class Recorder(OperatorMode):
         for piece, phase, flops, kind, reads, writes in self._operations:
             work = self._pieces[piece].work[min(phase, INPUTS) if is_whole[piece] else phase]
             work[min(kind, ATTENTION)] += self._by_rows(flops)
-            read = {}
+            read: dict[_Value, Any] = {}
             for value, size in reads.items():  # Of a part of a fused result, only that part is computed.
                 share = size.sum() / (value.size.sum() or 1)
                 read |= (
