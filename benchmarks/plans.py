@@ -234,7 +234,7 @@ def first_choice(options: Options) -> Table:
         workloads.language(options.width or 256, layers=4, rows=2, length=128),
         options.ranks or 2,
     )
-    rows = ps.launch(_race, workload, options.steps or 12, ranks=ranks)[0]
+    rows = ps.launch(_race, workload, options.steps or 9, ranks=ranks)[0]
     loss = rows[0]["over the fastest"] - 1
     caption = f"{workload.description}, 4 blocks, on {ranks} ranks. "
     caption += f"The first choice takes {loss:.1%} longer than the fastest."
