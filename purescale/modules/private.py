@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.fx import map_arg
 
+from purescale.trees.split_value import SplitValue
+
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 STATE_DICT_HOOKS = frozenset(name for name in vars(nn.Module()) if "state_dict" in name)
 COMPILED_CALL = "_compiled_call_impl"
@@ -71,6 +73,8 @@ def _hold(value: object) -> None:
 
 def is_view_of(result: Tensor, source: Tensor) -> bool:
     """Whether it lies in the other's memory, and has its type. torch.func's tensors show no storage."""
+    if isinstance(source, SplitValue):
+        return isinstance(result, SplitValue) and source.weight_path == (result.weight_path or "")
     if (base := result._base) is not None and (base is source or base is source._base):
         return result.dtype == source.dtype
     return source.is_inference() and torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]

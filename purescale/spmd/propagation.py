@@ -76,11 +76,10 @@ class LocalCall:
         self._func, self.mesh = func, mesh_of(operands)
         self._parts = [None if x is None else part_of(x, self.mesh) for x in operands]
         records = torch.is_grad_enabled()
-        facts = tuple(
-            x and _Operand(x.shape, x.sharding, x.is_weight, records and x.local.requires_grad)
-            for x in self._parts
-        )
-        choice = _choose(self.mesh.grid, signature, facts, policy or Policy())
+        facts = [
+            x and (x.shape, x.sharding, x.is_weight, records and x.local.requires_grad) for x in self._parts
+        ]
+        choice = _choose(self.mesh.grid, signature, tuple(facts), policy)
         self.fits = choice is not None
         self.cuts, self.targets, self.outputs, self._sizes = choice or _Decision((), [], [], {})
 
@@ -114,8 +113,8 @@ class LocalCall:
     def part(self, local: Tensor, letters: str | None = None) -> Part:
         """A result, whose dims have these letters; by default those of the signature's first."""
         letters = self.outputs[0] if letters is None else letters
-        shape = tuple(self._sizes.get(x, size) for x, size in zip(letters, local.shape, strict=True))
-        is_weight = all(x is None or x.is_weight or not x.shape for x in self._parts)
+        shape = tuple(map(self._sizes.get, letters, local.shape))
+        is_weight = not [x for x in self._parts if x and x.shape and not x.is_weight]
         return Part(local, self.mesh, _placed(self.cuts, letters), shape, is_weight=is_weight)
 
     def result(self, local: Tensor, letters: str | None = None) -> Tensor:
@@ -161,10 +160,9 @@ def _placed(cuts: Sharding, letters: str) -> Sharding:
 
 
 @cached
-def _choose(
-    grid: Grid, signature: str, given: tuple[_Operand | None, ...], policy: Policy
-) -> _Decision | None:
+def _choose(grid: Grid, signature: str, facts: tuple[Any, ...], policy: Policy | None) -> _Decision | None:
     """All ranks come to the same choice, since it reads nothing of one rank's part."""
+    given, policy = [x and _Operand(*x) for x in facts], policy or Policy()
     inputs, _, results = signature.partition("->")
     texts = inputs.split(",")
     if len(texts) < len(given):

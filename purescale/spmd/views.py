@@ -43,10 +43,10 @@ def _view_rule(names: str) -> Callable[[F], F]:
             def finish(meta: Tensor, make: Callable[[], Any]) -> Tensor:
                 local, sharding, gathers = next(rest)
                 is_view = meta._base is part.meta or take is _detach or func is Tensor.view
-                path = part.path if is_view else None
-                view = wrap(
-                    Part(local, part.mesh, sharding, tuple(meta.shape), meta.stride(), part.is_weight, path)
-                )
+                own = Part(local, part.mesh, sharding, tuple(meta.shape), meta.stride(), part.is_weight)
+                if is_view and part.path is not None:
+                    own.path, own.offset = part.path, (part.offset or 0) + int(meta.storage_offset())
+                view = wrap(own)
                 if is_view:
                     note_view(view, x, make, gathers=gathers)
                 return view

@@ -13,6 +13,11 @@ T = TypeVar("T")
 class SplitValue(Tensor):
     """It reads like the whole tensor, and holds one rank's part. `spmd` makes them."""
 
+    @property
+    def weight_path(self) -> str | None:
+        """That of the weight which it is, or is a view of."""
+        raise NotImplementedError
+
 
 def whole(x: T) -> T:
     """A split value as a plain tensor, and anything else as it is. The ranks that share it all call this."""

@@ -33,8 +33,8 @@ def in_torch(model):
         return steps, model(BATCHES[0]).sin().mean()
 
 
-def train(backend, model, *, pipe=1, kind="1f1b", microbatches=1, remat=False, **options):
-    mesh = backend.mesh(pipe=pipe, data=backend.size // pipe)
+def train(backend, model, *, pipe=1, axis="data", kind="1f1b", microbatches=1, remat=False, **options):
+    mesh = backend.mesh(pipe=pipe, **{axis: backend.size // pipe})
     apply, params = ps.functional(model, remat=Block if remat else None)
     if pipe > 1:
         schedule = ps.schedule_microbatches(kind, devices=pipe, microbatches=microbatches)
@@ -46,7 +46,7 @@ def train(backend, model, *, pipe=1, kind="1f1b", microbatches=1, remat=False, *
             f(loss_fn, mesh, microbatches=microbatches) for f in (ps.value_and_grad, ps.evaluate)
         )
     params, opt, steps = ps.shard(params, mesh, units=Block, **options), ps.optim.sgd(0.1), []
-    state, rows = opt.init(params), mesh["data"]
+    state, rows = opt.init(params), mesh.rows
     for x in BATCHES:
         before = [leaf.clone() for leaf in params.leaves]
         try:
@@ -81,6 +81,27 @@ def check(names, ranks, engine="simulated", **layout):
 )
 def test_each_oddity(name, zero):
     check([name, name], 2, zero=zero)
+
+
+NEED_POINTERS = ("raw_kernel", "raw_kernel_in_checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [
+        (pytest.param if name == "undone_write" else swept)(name, axis)
+        for name in ODDITIES
+        for axis in ("tensor", "context")
+        if name not in (*NEED_POINTERS, "offsets")
+    ],
+)
+def test_each_oddity_on_split_values(name, axis):
+    check([name, name], 2, axis=axis)
+
+
+def test_a_view_of_a_split_weight_shows_no_other_elements():
+    with pytest.raises(ps.CollectiveError, match="as_strided cannot leave a view of the split weight"):
+        check(["offsets"], 2, axis="tensor")
 
 
 @pytest.mark.parametrize("name", [name for name, oddity in ODDITIES.items() if not oddity.refusal])
