@@ -23,6 +23,7 @@ from purescale.modules.private import MADE_AGAIN, TORCHS_OWN
 from purescale.modules.replaying import Replay, survey_arguments
 from purescale.modules.snapshot import Place
 from purescale.modules.weights import Weight, value_of
+from purescale.spmd.tensor import SplitTensor
 from purescale.trees.generators import seeded
 from purescale.trees.private import BUFFERS, CHILDREN, PARAMETERS
 from purescale.trees.templates import ATOMS, Opaque, Survey
@@ -186,7 +187,8 @@ def _acts_otherwise(
     draws.note(*used.modules)
 
     def run(clone: Clone, change: Callable[[Tensor], Tensor], key: int | None = None) -> list[Any]:
-        args, kwargs = template.fill([change(x) if type(x) is Tensor else x for x in reader.arguments.holes])
+        holes = reader.arguments.holes
+        args, kwargs = template.fill([change(x) if type(x) in (Tensor, SplitTensor) else x for x in holes])
         target = partial(work, clone) if reader.number is None else clone.modules[reader.number]
         with draws.again(), seeded(key, clone.device):
             return list(parts_of(clone.run(partial(target, *args, **kwargs))))

@@ -60,8 +60,10 @@ def train(backend, model, *, pipe=1, axis="data", kind="1f1b", microbatches=1, r
     return steps, eval_fn(params, BATCHES[0].tensor_split(rows.size)[rows.rank])
 
 
-def check(names, ranks, engine="simulated", **layout):
-    model, refusals = build(names), [ODDITIES[name].refusal for name in names if ODDITIES[name].refusal]
+def check(names, ranks, engine="simulated", refusals=None, **layout):
+    model = build(names)
+    if refusals is None:
+        refusals = [ODDITIES[name].refusal for name in names if ODDITIES[name].refusal]
     results = ps.launch(lambda backend: train(backend, model, **layout), ranks=ranks, engine=engine)
     assert_close(model.state_dict(), build(names).state_dict(), rtol=0, atol=0)
     expected = in_torch(model)
@@ -89,7 +91,7 @@ NEED_POINTERS = ("raw_kernel", "raw_kernel_in_checkpoint")
 @pytest.mark.parametrize(
     ("name", "axis"),
     [
-        (pytest.param if name == "undone_write" else swept)(name, axis)
+        (pytest.param if name in ("undone_write", "first_batch") else swept)(name, axis)
         for name in ODDITIES
         for axis in ("tensor", "context")
         if name not in (*NEED_POINTERS, "offsets")
@@ -100,8 +102,7 @@ def test_each_oddity_on_split_values(name, axis):
 
 
 def test_a_view_of_a_split_weight_shows_no_other_elements():
-    with pytest.raises(ps.CollectiveError, match="as_strided cannot leave a view of the split weight"):
-        check(["offsets"], 2, axis="tensor")
+    check(["offsets"], 2, refusals=["as_strided cannot leave a view of the split weight"], axis="tensor")
 
 
 @pytest.mark.parametrize("name", [name for name, oddity in ODDITIES.items() if not oddity.refusal])
