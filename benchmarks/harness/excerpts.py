@@ -18,6 +18,7 @@ class Excerpt(NamedTuple):
 
 EXCERPTS = {
     "asynchronous": Excerpt(".*AdamW", "speed ratio|peak MiB", sentences=2),
+    "asynchronous-full": Excerpt(".* (naive|spectrain|xpipe),.*", "speed ratio|peak MiB", sentences=4),
     "checkpoint": Excerpt("[^,]*", "background stall, s|save, s|restore from disk, s"),
     "collectives": Excerpt("reduce-scatter|all-.*", "shared memory|over gloo|gloo's own collective"),
     "pipelines": Excerpt("(torch|purescale) .*", sentences=2),
@@ -32,7 +33,7 @@ EXCERPTS = {
 
 def excerpt(record: Record) -> Record:
     """By default all but a comparison's absolute times and losses. Of peaks, the fullest rank's."""
-    wanted = EXCERPTS.get(record.benchmark, Excerpt())
+    wanted = EXCERPTS.get(record.benchmark + "-full" * record.full, Excerpt())
     rows = []
     for row in record.table.rows:
         first, *others = row
