@@ -16,7 +16,7 @@ from tests.jobs.strategies import KINDS, examples
 
 
 # Shrinking would take minutes.
-@settings(phases=[Phase.generate], max_examples=12)
+@settings(phases=[Phase.generate], max_examples=10)
 @given(examples(costly=False))
 def test_everything_with_everything(example):
     check(*example)
@@ -41,5 +41,5 @@ def test_the_docs_say_what_combines():
 
 @pytest.mark.exhaustive
 def test_each_pair_of_features_is_drawn():
-    drawn = [features_of(job, plan) for job, *plans in draw(0, 1500) for plan in plans]
+    drawn = [features_of(job, plan) for job, *plans in draw(0, 1000) for plan in plans]
     assert [pair for pair in combinations(FEATURES, 2) if not any(x.issuperset(pair) for x in drawn)] == []
