@@ -11,6 +11,7 @@ from torch import Tensor
 from purescale.comm.backend import Backend
 from purescale.comm.collectives import all_gather_json
 from purescale.comm.differentiable import linear_map
+from purescale.comm.scope import needs_peers
 from purescale.layout.buckets import Bucket
 from purescale.layout.layout import ShardLayout
 from purescale.layout.sharded import Sharded, bucket_leaves, describe, take_part
@@ -82,6 +83,7 @@ def whole_lags(lags: Lags, backend: Backend | None) -> Lags:
     return Lags(lags.paths).holding(*all_gather_json(backend.group, lags.numbers()))
 
 
+@needs_peers
 def _join(tree: Sharded, backend: Backend, to_rank: int | None, device: torch.device | str | None) -> PyTree:
     layout = tree.layout
     receivers = list(range(backend.size)) if to_rank is None else [to_rank]

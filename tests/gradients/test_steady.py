@@ -155,6 +155,22 @@ def test_ranks_that_split_values_make_up_the_same_whole_weights():
     assert seen[0][0] != seen[0][1] == TREE["h"][3]["w"].tolist()
 
 
+@pytest.mark.parametrize("rows", [3, 4])  # As many as a weight has, or not.
+def test_a_loss_that_unshards_a_teacher_is_run_by_a_rank_that_parts(rows):
+    def run(backend):
+        def loss_fn(params, x, path):
+            target = model(ps.unshard(teacher, backend), x, "3")
+            return (model(params, x, path) - target).square().mean()
+
+        params, teacher = (ps.shard(TREE, backend, zero=3) for _ in range(2))
+        grad_fn = ps.value_and_grad(loss_fn, backend, microbatches=2)
+        return [grad_fn(params, parts[backend.rank], path)[0] for path in ("0", "0", paths[backend.rank])]
+
+    parts, paths = X.split(2 * rows)[:2], ("0", "01")
+    errors = [model(TREE, x, path) - model(TREE, x, "3") for x, path in zip(parts, paths, strict=True)]
+    assert_close(simulate(run, 2)[0][-1], torch.cat(errors).square().mean())
+
+
 class Normalised(nn.Module):
     """A batch's sign says whether it passes through `extra`."""
 
