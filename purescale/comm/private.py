@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
@@ -43,6 +44,16 @@ def shared_forward_ad_level() -> Iterator[None]:
             yield
         finally:
             eager_transforms.JVP_NESTING -= 1
+
+
+def own_fake_device_guard() -> None:
+    """Call it before starting threads that may compile.
+
+    In a CUDA build with no GPU, the first thread to make fake tensors lends the process a device guard. That
+    is freed when the thread ends, and its next use is a segmentation fault.
+    """
+    if torch.version.cuda and not torch.cuda.is_available():
+        getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()
 
 
 def dispatch_mode_flags() -> dict[str, bool]:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.func import jvp
 
@@ -19,3 +20,12 @@ def test_a_rank_keeps_its_tangents_when_another_leaves_jvp():
 
     assert ps.launch(run, ranks=2, engine="simulated") == [6, 6]
     assert jvp(torch.square, (torch.tensor(2.0),), (torch.tensor(1.0),))[1] == 4
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="only a CUDA build has the guard")
+def test_ranks_of_one_launch_after_another_may_make_fake_tensors():
+    def run(_):
+        with torch._subclasses.FakeTensorMode():
+            return torch.ones(2).shape
+
+    assert [ps.launch(run, ranks=2, engine="simulated") for _ in range(4)] == [[(2,)] * 2] * 4

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from purescale.comm.backend import Backend, Engine, RecordedCall
 from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait
+from purescale.comm.private import own_fake_device_guard
 from purescale.comm.transports.simulated import start_of
 from purescale.trees.dry import SMALL_BYTES, has_values, lose_values
 from purescale.trees.generators import ambient_generators, forked
@@ -59,6 +60,7 @@ class DryWorld:
     def join_pipeline(self, me: int, ranks: tuple[int, ...]) -> None:
         if not self.pipeline:
             self.pipeline = ranks
+            own_fake_device_guard()
             for rank in set(ranks) - {me}:
                 self._awaited[rank] = lambda: True
                 self._threads.append(Thread(target=self._live_as_peer, args=[rank], daemon=True))

@@ -20,7 +20,12 @@ from purescale.comm.backend import Backend, Engine, RecordedCall
 from purescale.comm.devices import make_current
 from purescale.comm.failure import describe_failure, mismatch
 from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait, as_bytes
-from purescale.comm.private import dispatch_mode_flags, set_dispatch_mode_flags, shared_forward_ad_level
+from purescale.comm.private import (
+    dispatch_mode_flags,
+    own_fake_device_guard,
+    set_dispatch_mode_flags,
+    shared_forward_ad_level,
+)
 from purescale.trees.generators import ambient_generators
 
 T = TypeVar("T")
@@ -30,6 +35,7 @@ POISON = 0xFF  # NaN in every floating type, -1 in signed integers
 def simulate(fn: Callable[[Backend], T], seeds: Sequence[int], device: torch.device) -> list[T]:
     """Run `fn` on one simulated rank for each seed."""
     simulation = _Simulation(fn, len(seeds), device)
+    own_fake_device_guard()
     with shared_forward_ad_level():
         simulation.run(seeds)
     for rank, error in simulation.errors.items():
