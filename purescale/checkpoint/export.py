@@ -12,7 +12,7 @@ from purescale.checkpoint.data_files import StepReader, memory_of
 from purescale.checkpoint.formats.dcp_files import DcpReader
 from purescale.checkpoint.manifest import DTYPES, SAFETENSORS_TYPES, Manifest, StoredTensor
 from purescale.checkpoint.model_files import into_files, model_folder, weights_file
-from purescale.checkpoint.names import is_within
+from purescale.checkpoint.names import is_within, top_of
 from purescale.checkpoint.steps import read_step
 from purescale.checkpoint.storage import Location, locate
 from purescale.files import local_path
@@ -95,13 +95,13 @@ def _weights(
     manifest: Manifest, parts: Sequence[str] | None, dtype: torch.dtype | None
 ) -> list[_ExportedWeight]:
     if parts is None:
-        saved = {name.partition(".")[0] for name in manifest.by_name}
+        saved = set(map(top_of, manifest.by_name))
         parts = ["model" if "model" in saved and "params" not in saved else "params", *saved & {"buffers"}]
     weights: dict[str, _ExportedWeight] = {}
     for part in [parts] if isinstance(parts, str) else parts:
         sources = [name for name in manifest.by_name if is_within(name, part) and name != part]
         if not sources and part != "buffers":
-            tops = list(dict.fromkeys(name.partition(".")[0] for name in manifest.by_name))
+            tops = list(dict.fromkeys(map(top_of, manifest.by_name)))
             raise ValueError(f"the checkpoint has no part {part!r}: choose from {tops[:10]}, or '' for all")
         for source in sources:
             name = without_wrappers(source.removeprefix(f"{part}.") if part else source)

@@ -14,6 +14,7 @@ from purescale.checkpoint import commit
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.folders import SAVING, StepFolder, is_one_step, scan, step_path
 from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry, StoredTensor, read_manifest
+from purescale.checkpoint.names import top_of
 from purescale.checkpoint.storage import Place, file_size, for_each, make_folder, sync_folder
 from purescale.trees.outline import without_wrappers
 
@@ -185,11 +186,11 @@ def _divergence(new: Manifest, flaws: Flaws, old: StepReader) -> str | None:
 def _other_model(new: Iterable[ManifestEntry], old: Iterable[ManifestEntry]) -> str | None:
     """Words for how two steps' models differ, if they do. docs/checkpoints.md states the rule."""
     ours, theirs = _tensors(new), _tensors(old)
-    entries, tensors = set(map(_top, theirs)), ours | theirs
+    entries, tensors = set(map(top_of, theirs)), ours | theirs
     named = entries.intersection(MODELS)
 
     def is_of_the_model(name: str) -> bool:
-        top, stored = _top(name), tensors[name]
+        top, stored = top_of(name), tensors[name]
         if named:
             return top in named or (top in entries and top != "state" and _is_weight_matrix(name, stored))
         now = ours.get(name) if top in entries else None
@@ -201,9 +202,9 @@ def _other_model(new: Iterable[ManifestEntry], old: Iterable[ManifestEntry]) -> 
         return None
     if (name := next(filter(is_of_the_model, changed), None)) is None:
         # Something must show that it is histories that grew, and not the model.
-        floats = {_top(name) for name, x in theirs.items() if x.shape and x.dtype.is_floating_point}
+        floats = {top_of(name) for name, x in theirs.items() if x.shape and x.dtype.is_floating_point}
         has_model = named or any(_is_weight_matrix(*pair) for pair in theirs.items())
-        if has_model or not floats or floats - set(map(_top, changed)):
+        if has_model or not floats or floats - set(map(top_of, changed)):
             return None
         name = changed[0]
     if name in ours and name in theirs:
@@ -218,10 +219,6 @@ def _tensors(entries: Iterable[ManifestEntry]) -> dict[str, StoredTensor]:
         if isinstance(stored, StoredTensor)
         for name in names
     }
-
-
-def _top(name: str) -> str:
-    return name.partition(".")[0]
 
 
 def _is_weight_matrix(name: str, stored: StoredTensor) -> bool:

@@ -148,6 +148,10 @@ def repacked(tree: PyTree) -> PyTree:
     return optree.tree_map(pack, tree, is_leaf=lambda x: isinstance(x, _Unpacked | Lags | Params | Sharded))
 
 
+def top_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
 def is_within(name: str, path: str) -> bool:
     return not path or name == path or name.startswith(f"{path}.")
 

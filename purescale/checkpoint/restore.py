@@ -15,7 +15,7 @@ from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.frozen import fingerprints, frozen_names
 from purescale.checkpoint.lookup import slices_for
 from purescale.checkpoint.manifest import Damaged, Manifest, ManifestEntry, Scalar, StoredTensor
-from purescale.checkpoint.names import LISTED, Claim, NamedTree, is_within, repacked, unpacked
+from purescale.checkpoint.names import LISTED, Claim, NamedTree, is_within, repacked, top_of, unpacked
 from purescale.checkpoint.regions import Region, region_of
 from purescale.checkpoint.steps import checked_backend, read_step
 from purescale.checkpoint.storage import Location
@@ -171,9 +171,9 @@ class _Restore:
             self._fills = dict.fromkeys(chain(*self._unfrozen[path].values()), 0) | self._fills
         absent = {name for name, claim in like.claims.items() if self._entries.keys().isdisjoint(claim.names)}
         self._kept = set() if frozen is None else absent - self._fills.keys()
-        tops = set(map(_top, self._omitted))
+        tops = set(map(top_of, self._omitted))
         for name in sorted(self._kept.intersection(frozen or ())) if strict else ():
-            if _top(name) in tops and without_wrappers(name) not in self._omitted:
+            if top_of(name) in tops and without_wrappers(name) not in self._omitted:
                 raise self._misfit(f"it was trained on another base, which has no {name!r}")
         for name, node in like.nodes:
             if name in self._kept and isinstance(node, Tensor) and node.is_meta:
@@ -221,7 +221,7 @@ class _Restore:
                 "tree, and pass missing='keep'"
             )
         if not present:
-            held = [name for name in self._entries if is_within(name, claim.names[0].partition(".")[0])]
+            held = [name for name in self._entries if is_within(name, top_of(claim.names[0]))]
             some = ", ".join(map(repr, (held or list(self._entries))[:3]))
             raise self._misfit(f"it has no {claim.names[0]!r}; its names are like {some or 'nothing'}")
         name, entry = present[0], self._entries[present[0]]
@@ -321,10 +321,6 @@ def _left_over(like: NamedTree, manifest: Manifest) -> str | None:
         if (in_list or in_state_dict) and _is_weight(name, entry):
             return name
     return None
-
-
-def _top(name: str) -> str:
-    return name.partition(".")[0]
 
 
 def _is_under(name: str, paths: set[str]) -> bool:

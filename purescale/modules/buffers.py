@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purescale.modules.cloner import Clone
-from purescale.modules.private import own_buffers
+from purescale.modules.private import in_fake_mode, own_buffers
 from purescale.modules.snapshot import SMALL
 from purescale.trees.devices import outside_inference_mode, to_device
 from purescale.trees.private import NO_TORCH_FUNCTION, is_transformed, write_count
@@ -32,7 +32,7 @@ class Lender(Opaque):
         if not self.originals:
             return {}
         lent = {}
-        can_keep = not is_transformed() and type(torch.empty(0)) is Tensor  # Not a fake one.
+        can_keep = not is_transformed() and not in_fake_mode()
         with outside_inference_mode():  # Inference tensors have no version.
             for name, x in self.originals.items():
                 if not isinstance(x, Tensor):

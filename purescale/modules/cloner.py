@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from purescale.modules.original import Original
 from purescale.modules.own_buffers import OwnBuffers
-from purescale.modules.snapshot import Arrivals, Place, Snapshot
+from purescale.modules.snapshot import Place, Snapshot
 from purescale.modules.tables import LazyTable
 from purescale.trees.outline import Outline
-from purescale.trees.params import Precision
+from purescale.trees.params import Arrivals, Precision
 from purescale.trees.templates import Opaque
 
 Tensors: TypeAlias = Mapping[str, Tensor]

@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from purescale.comm.scope import UNDISPATCHED
 from purescale.modules.cloner import Clone
 from purescale.trees.outline import Outline, ancestors
@@ -17,14 +15,11 @@ def expect_dispatch(outline: Outline, clone: Clone) -> None:
     shares = {}
     for name, shape in zip(outline.paths, outline.shapes, strict=True):
         if clone.tensors[name].shape != shape:
-            holders = (clone.modules[clone.snapshot.numbers[path]] for path in sorted(ancestors(name))[::-1])
-            shares[next(filter(_is_called, holders), clone.root)] = name
+            holders = (clone.snapshot.numbers[path] for path in reversed(ancestors(name)))
+            called = (number for number in holders if clone.snapshot.submodules[number].is_called)
+            shares[clone.modules[next(called, 0)]] = name
     for module, name in shares.items():
         module.register_forward_pre_hook(partial(_note, f"{type(module).__name__}'s parameter {name!r}"))
-
-
-def _is_called(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
 
 
 def _note(share: str, *_: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from purescale.comm.group import as_bytes
 from purescale.comm.scope import LOSS_SCOPE, refuse
+from purescale.modules.private import in_fake_mode
 from purescale.modules.writes import differs
 from purescale.trees.devices import to_device
 from purescale.trees.private import is_transformed, write_count
@@ -38,7 +39,7 @@ class OwnBuffers(Opaque):
     def note_call(self, before: Mapping[str, Tensor], after: Mapping[str, Tensor], kind: object) -> None:
         """Only the first call of each kind waits for the device."""
         self._follow_module()
-        if self.stale is not None or type(torch.empty(0)) is not Tensor:  # Fake tensors train nothing.
+        if self.stale is not None or in_fake_mode():  # Fake tensors train nothing.
             return
         for name, buffer in after.items():
             if name not in before:

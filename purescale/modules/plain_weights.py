@@ -72,11 +72,7 @@ class PlainWeights:
                 if isinstance(weight, Weight):
                     vars(shown[id(weight)]).update(attributes_of(weight))
             for path, table in self._tables.items():
-                cls = (
-                    RoundedTable
-                    if isinstance(table, RoundedTable) or getattr(table, "is_rounded", False)
-                    else dict
-                )
+                cls = RoundedTable if getattr(table, "is_rounded", False) else dict
                 self._states[path][PARAMETERS] = cls(
                     (name, shown.get(id(x), x)) for name, x in dict.items(table)
                 )

@@ -50,6 +50,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def in_fake_mode() -> bool:
+    """Whether new tensors are fake, with no values. torch has no public test for that mode."""
+    return type(torch.empty(0)) is not Tensor
+
+
 def in_forward_mode() -> bool:
     """Whether `torch.func.jvp` is among the running transforms, which torch has no public list of."""
     stack = torch._C._functorch.get_interpreter_stack() or ()

@@ -14,12 +14,13 @@ from purescale.modules.buffers import Lender, read_buffers
 from purescale.modules.changes import NOT_KEPT, Baseline, Watch, matters, to_keep, value_at
 from purescale.modules.cloner import Clone, Cloner, Tensors
 from purescale.modules.precision import for_inputs
-from purescale.modules.snapshot import SMALL, Arrivals, Place
+from purescale.modules.private import in_fake_mode
+from purescale.modules.snapshot import SMALL, Place
 from purescale.modules.weights import Weight, value_of
 from purescale.modules.writes import WROTE_WEIGHT, require_unchanged
 from purescale.trees.devices import to_device
 from purescale.trees.outline import join
-from purescale.trees.params import Precision
+from purescale.trees.params import Arrivals, Precision
 from purescale.trees.private import is_transformed
 from purescale.trees.templates import ATOMS, Opaque
 
@@ -34,6 +35,11 @@ class ModuleCall(NamedTuple):
     stand_ins: Tensors = MappingProxyType({})
     """For the weights and buffers of other stages."""
     arrivals: Arrivals = MappingProxyType({})
+
+    def wait(self) -> None:
+        """For the all-gathers of all its weights."""
+        for wait in dict.fromkeys(self.arrivals.values()):
+            wait()
 
 
 class Runner(Opaque):
@@ -104,8 +110,8 @@ class Runner(Opaque):
         others = {**call.stand_ins, **buffers, **constants}
         # The first call waits for all weights, and learns which tables Python reads.
         arrivals = {} if is_new else call.arrivals
-        for wait in dict.fromkeys(call.arrivals.values() if is_new else ()):
-            wait()
+        if is_new:
+            call.wait()
         lazy = () if is_transformed() else self._lazy
         clone = cloner.clone(call.weights, others, call.device, call.precision, lazy, arrivals)
         history.note_settings(cloner.original.changed_settings(cloner.snapshot))
@@ -172,11 +178,11 @@ class Runner(Opaque):
         for place in watch.first_set.difference(watch.first_read).intersection(history.left):
             if type(history.left[place]) not in ATOMS:
                 history.left[place] = NOT_KEPT
-        if is_transformed() or call.device.type == "meta" or type(torch.empty(0)) is not Tensor:
+        if is_transformed() or call.device.type == "meta" or in_fake_mode():
             return
 
-        for wait in call.arrivals.values() if watch.first_read else ():
-            wait()
+        if watch.first_read:
+            call.wait()
 
         def make() -> Clone:
             copies = {name: to_device(buffer, call.device, copy=True) for name, buffer in buffers.items()}

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
@@ -27,6 +27,7 @@ from purescale.modules.replaying import is_state
 from purescale.modules.tables import STOCK_LAYERS, LazyTable
 from purescale.modules.weights import value_of
 from purescale.trees.outline import join
+from purescale.trees.params import Arrivals
 from purescale.trees.private import BUFFERS, CHILDREN, PARAMETERS
 from purescale.trees.templates import ATOMS, Opaque, Survey
 
@@ -35,8 +36,6 @@ _LONG = 4096
 SMALL = 2**14
 """Up to this many elements, copying or comparing an array at every call costs next to nothing."""
 
-Arrivals: TypeAlias = Mapping[int, Callable[[], object]]
-"""For each weight that may be on its way, by its `id`, what waits for it."""
 Place: TypeAlias = tuple[int, str]
 """A submodule's number, and the name of an attribute."""
 

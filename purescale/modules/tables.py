@@ -29,6 +29,8 @@ _LOOKUP = nn.Embedding.forward.__code__
 class RoundedTable(dict[str, Any]):
     """A layer's weights. Code that turns autocast off, or reruns a layer in backward, expects float32."""
 
+    is_rounded = True
+
     def __getitem__(self, name: str) -> Any:
         return _as_expected(super().__getitem__(name))
 

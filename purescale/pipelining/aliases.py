@@ -15,11 +15,7 @@ from purescale.trees.strides import span_of
 
 
 class ReadOnly:
-    """Tensors that must stay as they are.
-
-    Stages get their inputs as separate tensors, and each device has its own batch. So a write that one
-    process would see through another tensor is lost to the values, to the gradients, or to both.
-    """
+    """Tensors that must stay as they are."""
 
     def __init__(self, tensors: Iterable[Tensor], complaint: str) -> None:
         self.tensors, self._complaint = list(tensors), complaint

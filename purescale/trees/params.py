@@ -83,12 +83,15 @@ class Structure:
         return hash((len(self.names), self.names[:1], self.names[-1:]))  # Python does not keep a tuple's.
 
 
+Arrivals = Mapping[int, Callable[[], object]]
+"""For each weight whose all-gather may be in flight, by its `id`, what waits for it."""
+
+
 class Loan(NamedTuple):
     """Gathered weights. `apply` takes them as they are; other code gets them complete and read-only."""
 
     values: tuple[Tensor, ...]
-    arrivals: Mapping[int, Callable[[], object]]
-    """For each value that may be on its way, by its `id`, what waits for it."""
+    arrivals: Arrivals
     guard: Callable[[Tensor], Tensor]
 
 

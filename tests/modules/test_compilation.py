@@ -117,16 +117,13 @@ def test_one_rank_alone_may_compile_again():
 
 
 def test_level_3_frees_what_a_compiled_block_saved():
-    memory, alive = [], []
+    memory = []
 
     def noting(graph, inputs):
         compiled = aot_eager(graph, inputs)
 
         def run(*args):
             storages = [x.untyped_storage() for x in args if x.shape == (8, 4)]
-            alive.append(
-                max((torch._C._storage_Use_Count(x._cdata) for x in memory if x not in storages), default=0)
-            )
             memory.extend(storages)
             return compiled(*args)
 
