@@ -41,11 +41,6 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def function_of(node: Node) -> type | None:
-    """The `autograd.Function` that made the node, unless it is one of torch's own operations."""
-    return getattr(node, "_forward_cls", None)
-
-
 def has_hooks(node: Node) -> bool:
     """A new hook's handle leads to the others of its kind."""
     with node.register_prehook(print) as before, node.register_hook(print) as after:

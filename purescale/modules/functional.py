@@ -18,7 +18,7 @@ from purescale.modules.original import Original
 from purescale.modules.own_buffers import OwnBuffers
 from purescale.modules.parameters import require_separate_memory
 from purescale.modules.precision import follow_precision
-from purescale.modules.private import compile_options_of, unwrapped
+from purescale.modules.private import FORWARD_HOOKS, FORWARD_PRE_HOOKS, compile_options_of, unwrapped
 from purescale.modules.remat import call_recomputed, recompute_modules
 from purescale.modules.selective import Policy, checked_policy
 from purescale.modules.snapshot import Snapshot
@@ -104,7 +104,7 @@ def _to_compile(
     found: dict[int, Mapping[str, Any]] = {}
     for path, part in module.named_modules():
         if own := compile_options_of(part):
-            if unwrapped(part) is not part and (part._forward_hooks or part._forward_pre_hooks):
+            if unwrapped(part) is not part and (vars(part)[FORWARD_HOOKS] or vars(part)[FORWARD_PRE_HOOKS]):
                 raise ValueError(
                     f"{path!r} has hooks on torch.compile's wrapper. Register them before you compile"
                 )

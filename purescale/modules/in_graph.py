@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from purescale.modules.batch_norm import has_batch_norm
 from purescale.modules.cloner import Cloner
-from purescale.modules.private import break_graph_if, decided_while_compiling
+from purescale.modules.private import break_graph_if, decided_while_compiling, outside_compiler_modes
 from purescale.trees.mutation import written_by
+from purescale.trees.private import break_graph
 from purescale.trees.templates import Opaque
 
 
@@ -31,11 +32,11 @@ class TracedModule(Opaque):
             or cloner.own_buffers.stale is not None
             or len(params) != len(cloner.outline.paths)
         ):
-            torch._dynamo.graph_break()
+            break_graph("this call of apply needs checks that a graph cannot make")
         tensors = {name: params[name] for name in cloner.outline.paths}
         for weight, shape in zip(tensors.values(), cloner.outline.shapes, strict=True):
             if type(weight) not in (Tensor, nn.Parameter) or weight.shape != shape:
-                torch._dynamo.graph_break()
+                break_graph("a weight is not a plain tensor of the module's shape")
         tensors |= {name: buffer.to(weight.device) for name, buffer in cloner.buffers.items()}
         output = torch.func.functional_call(self.module, tensors, args, kwargs)
         break_graph_if(_writes_to, list(tensors.values()))
@@ -47,7 +48,7 @@ def _prepare(traced: TracedModule) -> bool:
     """Whether the module reaches its weights only through its tables, and takes no statistics."""
     cloner = traced._cloner
     if not hasattr(traced, "module"):
-        with torch.utils._python_dispatch._disable_current_modes():
+        with outside_compiler_modes():
             traced.module = cloner.on_meta().root
     takes_statistics = any(part.training and has_batch_norm(type(part)) for part in traced.module.modules())
     return bool(cloner.outline.paths) and cloner.snapshot.has_only_tables and not takes_statistics

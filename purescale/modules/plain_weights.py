@@ -11,13 +11,12 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from purescale.comm.scope import refuse
 from purescale.modules.lazy import UnitWeight
-from purescale.modules.private import current_saved_tensor_hooks
 from purescale.modules.tables import LazyTable, RoundedTable
 from purescale.modules.weights import Weight, attributes_of, value_of
 from purescale.modules.writes import WROTE_WEIGHT, require_unchanged
 from purescale.spmd.tensor import local_of, with_local
 from purescale.trees.outline import join
-from purescale.trees.private import PARAMETERS, never_compile, write_count
+from purescale.trees.private import PARAMETERS, current_saved_tensor_hooks, never_compile, write_count
 
 
 class PlainWeights:

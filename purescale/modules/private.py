@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.fx import map_arg
 
+from purescale.trees.private import function_of, shares_memory
 from purescale.trees.split_value import SplitValue
 
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
@@ -82,7 +83,7 @@ def is_view_of(result: Tensor, source: Tensor) -> bool:
         return isinstance(result, SplitValue) and source.weight_path == (result.weight_path or "")
     if (base := result._base) is not None and (base is source or base is source._base):
         return result.dtype == source.dtype
-    return source.is_inference() and torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+    return source.is_inference() and shares_memory(result, source)
 
 
 def detached_below_autograd(x: Tensor) -> Tensor:
@@ -122,6 +123,11 @@ def is_compiler_running() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def outside_compiler_modes() -> AbstractContextManager[object]:
+    """Take the dispatch modes off their stack, so that what is made while compiling is not fake."""
+    return torch.utils._python_dispatch._disable_current_modes()  # type: ignore[no-any-return,unused-ignore]
+
+
 def compiler_errors() -> tuple[type[Exception], ...]:
     errors = torch._dynamo.exc
     return errors.TorchDynamoException, errors.FailOnRecompileLimitHit
@@ -142,11 +148,6 @@ def without_giving_up(limit: int) -> AbstractContextManager[object]:
     )
 
 
-def current_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    """Those that new ones would hide, such as a checkpoint's."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return,attr-defined,unused-ignore]
-
-
 def node_number(node: Node) -> int:
     """How many nodes autograd had made on this thread before this one."""
     return int(node._sequence_nr())
@@ -154,7 +155,7 @@ def node_number(node: Node) -> int:
 
 def is_users_function(node: Node) -> bool:
     """Whether its backward is an `autograd.Function`'s, in Python or C++, and not ours or the compiler's."""
-    if (cls := getattr(node, "_forward_cls", None)) is not None:
+    if (cls := function_of(node)) is not None:
         return not cls.__module__.startswith(("purescale.", "torch._functorch."))
     return "CppNode" in node.name()
 

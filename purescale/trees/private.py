@@ -226,6 +226,11 @@ def saved_tensor(node: Node, name: str) -> Tensor | None:
     return None if raw is None or raw.unpack_hook is not None else getattr(node, f"_saved_{name}")
 
 
+def function_of(node: Node) -> type | None:
+    """The `autograd.Function` that made the node, unless it is one of torch's own operations."""
+    return getattr(node, "_forward_cls", None)
+
+
 def leaf_of(node: Node) -> Tensor | None:
     """The leaf whose gradient the node accumulates, if it is such a node."""
     return None if node.next_functions else getattr(node, "variable", None)
@@ -237,9 +242,14 @@ def hook_count(tensor: Tensor) -> int:
     return sum(map(len, hooks)) + tensor.retains_grad
 
 
+def current_saved_tensor_hooks(*, while_tracing: bool = False) -> Any:
+    """The innermost pack and unpack hooks, or None. torch hides them while it compiles, unless asked."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(while_tracing)
+
+
 def open_checkpoint() -> object:
     """Something that stands for the innermost checkpoint that the caller runs in, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = current_saved_tensor_hooks(while_tracing=True)
     return hooks[0] if hooks and hooks[0].__module__ == "torch.utils.checkpoint" else None
 
 

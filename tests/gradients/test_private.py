@@ -1,7 +1,7 @@
 import torch
 
 from purescale.gradients import private
-from purescale.trees.private import OperatorMode, nodes_made
+from purescale.trees.private import OperatorMode, function_of, nodes_made
 
 
 def test_a_node_shows_what_it_saved_its_shape_and_its_function():
@@ -18,7 +18,7 @@ def test_a_node_shows_what_it_saved_its_shape_and_its_function():
     assert private.saved(loss, "nothing") is None
     assert [kept.tolist() for kept in private.saved_tensors(x[torch.tensor([2])].grad_fn)] == [[2]]
     assert (private.output_shape(copy), private.output_shape(loss)) == ((3, 2), ())
-    assert (private.function_of(copy), private.function_of(loss)) == (Copying, None)
+    assert (function_of(copy), function_of(loss)) == (Copying, None)
 
 
 def test_an_operator_mode_sees_a_backward_pass():

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from purescale.gradients.losses.origins import Origin, operation_of, origin_of
-from purescale.gradients.private import function_of, has_hooks
+from purescale.gradients.private import has_hooks
 from purescale.spmd.tensor import local_of
 from purescale.trees.outline import tensors_in
-from purescale.trees.private import OperatorMode, never_compile
+from purescale.trees.private import OperatorMode, function_of, never_compile
 
 _NONLINEAR = {
     *("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin", "relu", "renorm"),

@@ -9,7 +9,8 @@ from torch import Size, Tensor
 from torch.autograd.graph import Node
 
 from purescale.gradients.mean import Scalar
-from purescale.gradients.private import function_of, output_shape, saved, saved_tensors
+from purescale.gradients.private import output_shape, saved, saved_tensors
+from purescale.trees.private import function_of
 
 MOST_ASSIGNED = 32
 """The length of the longest vector that is read as a stack of the scalars assigned into it."""
