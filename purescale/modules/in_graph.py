@@ -1,7 +1,9 @@
 """A call of `apply` as torch.compile traces it. The compiler cannot follow the making of a clone."""
 
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,9 @@ from purescale.trees.mutation import written_by
 from purescale.trees.private import break_graph
 from purescale.trees.templates import Opaque
 
+# torch 2.11's compiler passes only constants to a function that it calls while it traces.
+_NUMBERS, _BY_NAME = count(), WeakValueDictionary[str, "TracedModule"]()
+
 
 class TracedModule(Opaque):
     """One clone, which the graph is given other weights for. Whatever needs a check breaks the graph."""
@@ -20,7 +25,8 @@ class TracedModule(Opaque):
     module: nn.Module
 
     def __init__(self, cloner: Cloner) -> None:
-        self._cloner = cloner
+        self._cloner, self._name = cloner, str(next(_NUMBERS))
+        _BY_NAME[self._name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TracedModule, (self._cloner,)
@@ -28,7 +34,7 @@ class TracedModule(Opaque):
     def call(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
         cloner = self._cloner
         if (
-            not _prepare(self)
+            not _prepare(self._name)
             or cloner.own_buffers.stale is not None
             or len(params) != len(cloner.outline.paths)
         ):
@@ -44,9 +50,9 @@ class TracedModule(Opaque):
 
 
 @decided_while_compiling
-def _prepare(traced: TracedModule) -> bool:
+def _prepare(name: str) -> bool:
     """Whether the module reaches its weights only through its tables, and takes no statistics."""
-    cloner = traced._cloner
+    cloner = (traced := _BY_NAME[name])._cloner
     if not hasattr(traced, "module"):
         with outside_compiler_modes():
             traced.module = cloner.on_meta().root

@@ -58,6 +58,7 @@ def test_views_hooks_and_functions_can_be_told():
     x.register_hook(print)
     assert private.gradient_hooks(x) == ([print], [])
     assert private.is_view_of(x[0].t(), x[1]) and not private.is_view_of(x + 1, x)
-    first, second = Copy.apply(x).grad_fn, x.sin().grad_fn
+    kept = Copy.apply(x)  # In torch 2.11, a bare node dies with its tensor.
+    first, second = kept.grad_fn, x.sin().grad_fn
     assert private.is_users_function(first) and not private.is_users_function(second)
     assert private.node_number(second) == private.node_number(first) + 1

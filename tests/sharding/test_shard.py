@@ -37,8 +37,11 @@ def test_the_first_ranks_values_come_back(tree, sizes, zero, bucket_bytes):
     for _, whole, norm in results:
         assert_equal(whole, {"a": tree, "b": optree.tree_map(lambda x: 2 * x, tree), "n": 3})
         assert_close(norm, flat.norm())
-    copies = sizes["replica"] * (sizes["data"] if zero == 0 else 1)
-    assert sum(leaf.numel() for part, *_ in results for leaf in part.leaves) == copies * len(flat)
+    copies = sizes["replica"] * (sizes["data"] * sizes["context"] if zero == 0 else 1)
+    layout = results[0][0].layout
+    split = sum(math.prod(layout.outline.shape(path)) for path, _ in layout.tensor_plan)
+    held = copies * (split + sizes["tensor"] * (len(flat) - split))
+    assert sum(leaf.numel() for part, *_ in results for leaf in part.leaves) == held
 
 
 @given(meshes(axes=("pipe", "data", "expert", "replica")), st.integers(0, 3))
