@@ -39,6 +39,8 @@ def qlora(folder, storage=torch.uint8):
         *({"zero": zero} | types for zero in range(4) for types in ({}, BF16)),
         {"param_dtype": torch.bfloat16},
         {"offload": True},
+        {"axis": "tensor"},
+        {"axis": "context"},
         {"remat": r".*layers\.\d+"} | BF16,
     ],
     ids=str,
@@ -48,11 +50,13 @@ def test_qlora_has_pefts_gradients(base, storage, options):  # noqa: F811
     plain(input_ids=IDS, labels=IDS).loss.backward()
     expected = {name: x.grad for name, x in plain.named_parameters() if x.requires_grad}
     apply, whole = ps.functional(qlora(base, storage), remat=options.pop("remat", None))
+    axis = options.pop("axis", "data")
 
     def run(backend):
+        backend = backend.mesh(**{axis: 2})
         params = ps.shard(whole, backend, **options)
         grad_fn = ps.value_and_grad(lambda params, ids: apply(params, ids, labels=ids).loss, backend)
-        grads = [grad_fn(params, IDS.chunk(2)[backend.rank])[1] for _ in range(2)]
+        grads = [grad_fn(params, IDS.chunk(backend.rows.size)[backend.rows.rank])[1] for _ in range(2)]
         return ps.unshard(grads[1], backend, only=".*lora_.*")
 
     grads = simulate(run)[0]

@@ -1,5 +1,6 @@
 """The tensor and context axes with each other feature."""
 
+import gc
 from copy import deepcopy
 
 import pytest
@@ -10,8 +11,10 @@ from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import purescale as ps
+from purescale.collector import collector_paused
+from purescale.spmd.tensor import Part
 from tests.helpers import simulate
-from tests.spmd.law import check_module, exhaustive, own_rows, plain_module, require_equal
+from tests.spmd.law import check_module, exhaustive, own_rows, plain, plain_module, require_equal
 from tests.spmd.models import batch_for, build, own_loss
 from tests.spmd.programs import Cube
 
@@ -349,3 +352,51 @@ def test_on_real_processes():
     model, batch = small_model(), small_batch()
     results = ps.launch(gradients_on_processes, model, batch, ranks=4, device="cpu")
     require_equal(results, plain_module(model, small_loss, batch))
+
+
+def test_a_call_leaves_no_split_value_for_the_collector():
+    (apply, params), batch = ps.functional(build("llama"), remat=r".*layers\.0"), batch_for("llama")
+
+    def run(backend):
+        mesh = backend.mesh(**BOTH)
+        own, loss_fn = ps.shard(params, mesh), lambda p, x: apply(p, **x).loss
+        ps.value_and_grad(loss_fn, mesh, microbatches=2)(own, batch)
+        ps.evaluate(loss_fn, mesh, microbatches=2)(own, batch)
+
+    gc.collect()
+    with collector_paused():
+        simulate(run, 4)
+        assert not [x for x in gc.get_objects() if type(x) is Part]
+
+
+def test_hand_written_stages_and_a_plain_tree():
+    torch.manual_seed(0)
+    params, batch = (
+        {"a": torch.randn(6, 4).double(), "b": torch.randn(4, 6).double()},
+        torch.randn(4, 3, 4).double(),
+    )
+
+    def first(p, x):
+        return {"hidden": F.linear(x, p["a"]).sin(), "input": x}
+
+    def second(p, x):
+        return x["input"] + F.linear(x["hidden"].mul_(2), p["b"])
+
+    def loss_fn(p, x):
+        return second(p, first(p, x)).square().mean()
+
+    def run(backend):
+        mesh, schedule = (
+            backend.mesh(pipe=2, tensor=2),
+            ps.schedule_microbatches("zb_h1", devices=2, microbatches=2),
+        )
+        pipe = ps.pipeline(
+            [ps.Stage(first, ["a"]), ps.Stage(second, ["b"])], lambda y, _: y.square().mean(), schedule, mesh
+        )
+        loss, grads = pipe.value_and_grad(ps.shard(params, mesh, placement=pipe.param_placement), batch)
+        return (loss, ps.unshard(grads, mesh)), ps.value_and_grad(loss_fn, backend.mesh(**BOTH))(
+            params, batch
+        )
+
+    for results in simulate(run, 4):
+        require_equal(results, plain(loss_fn, params, batch))
