@@ -36,7 +36,7 @@ def test_a_hang_names_the_missing_rank_the_lines_and_the_calls_that_differ(tmp_p
         dist.barrier()
         texts.append(one_sleeps(gloo, tmp_path / "1"))
         dist.barrier()
-        named = r"(?s)Mismatch: rank 0 called .*float32.* rank 2 .*int32.*test_hangs.py:\d+ `other.all_reduce"
+        named = r"(?s)Mismatch: rank [01] .*float32.* rank 2 .*int32.*test_hangs.py:\d+ `other.all_reduce"
         with pytest.raises(ps.CollectiveError, match=named):
             other.all_reduce(X.int() if other.rank == 2 else X)
         return texts

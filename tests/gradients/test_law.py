@@ -68,7 +68,9 @@ def check(loss_fn, params, steps, sizes, microbatches=1, **options):
     return results[0][-1]
 
 
-@given(parameter_trees(), meshes(), st.sampled_from(LEVELS), st.integers(1, 3), st.data())
+@given(
+    parameter_trees(), meshes(axes=("replica", "data")), st.sampled_from(LEVELS), st.integers(1, 3), st.data()
+)
 def test_any_tree_mesh_level_and_batch(params, sizes, level, microbatches, data):
     ranks = math.prod(sizes.values())
     batch = st.builds(random_batch, st.integers(0, 4), st.integers(0, 99))

@@ -190,7 +190,8 @@ def test_a_steady_call_votes_only_at_its_end(kind):
         events = [e for e in backend.record[start:] if e.phase == "start" and e.kind != "exchange"]
         return [e.label for e in events if not e.label.startswith(("loss", "reduce"))]
 
-    assert simulate(run, 2) == [["end of call"]] * 2
+    compared = ["the batch's description"] * (kind == "1f1b")  # A pipeline's devices must have one batch.
+    assert simulate(run, 2) == [[*compared, "end of call"]] * 2
 
 
 @pytest.mark.parametrize("schedule", [None, "1f1b"])

@@ -166,8 +166,9 @@ def test_draws_keep_to_their_sizes(params, mesh):
 def test_any_tree_trains_alike_in_any_layout(params, layout):
     def loss_fn(params, x):
         for leaf in optree.tree_leaves(params):
-            x = x + (x[:, None] * leaf.reshape(1, -1)).sin().sum(1) / 8
+            x = x + (x[..., None] * leaf.flatten()).sin().sum(-1) / 8
         return x.square().mean()
 
     opt = ps.optim.chain(ps.optim.clip_by_global_norm(0.5), ps.optim.adamw(0.1))
-    check_layouts(loss_fn, params, torch.linspace(-1, 2, 11).double(), opt=opt, layouts=[layout], steps=2)
+    batch = torch.linspace(-1, 2, 88).double().view(11, 8)
+    check_layouts(loss_fn, params, batch, opt=opt, layouts=[layout], steps=2)
