@@ -20,6 +20,7 @@ from purescale.gradients.closing import ClosingVote
 from purescale.gradients.draws import Draws
 from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass, communicates
 from purescale.gradients.steady import CallPath
+from purescale.layout.axes import IN_MODEL_AXES
 from purescale.layout.sharded import Sharded
 from purescale.modules.autocast import mixed_precision, outside_autocast
 from purescale.modules.empty_batches import allowing_no_rows
@@ -216,7 +217,7 @@ class LossCall:
         weights = [*weights, *session.other_weights] if session.other_weights else weights
         phase = session.phase(("F", stage), keep=self._alternates)
         autocast = mixed_precision(self.space.layout.precision, self.backend.device)
-        dispatch = requiring_dispatch(self.space.layout.size("expert") > 1)
+        dispatch = requiring_dispatch(self.space.layout.size(*IN_MODEL_AXES) > 1)
         named = named_range("forward of stage", stage)
         dropping = self.path.dropping_void_errors()
         with named, autocast, phase, dropping, scope.forward(weights), allowing_no_rows(), dispatch:

@@ -16,6 +16,7 @@ from purescale.gradients.batches.same_rows import require_same_rows
 from purescale.gradients.calls import calling
 from purescale.gradients.closing import ClosingVote
 from purescale.gradients.losses.passes import LossCache, MicrobatchPass
+from purescale.layout.axes import IN_MODEL_AXES
 from purescale.layout.layout import ShardLayout
 from purescale.layout.planning import plan_layout
 from purescale.layout.sharded import Sharded, bucket_leaves, is_sharded
@@ -164,7 +165,7 @@ class WithWeights(OfWeights):
             # Its rows are no part of a global batch.
             scope = MicrobatchPass(LossCache(False), alone, CutBatch(None, 1, alone).agree(), 0, traces=False)
             scope.mesh = backend
-            dispatch = requiring_dispatch(layout.size("expert") > 1)
+            dispatch = requiring_dispatch(layout.size(*IN_MODEL_AXES) > 1)
             autocast = mixed_precision(layout.precision, backend.device)
             draws = seeded(_shared_seed(space, (args, kwargs)), backend.device)
             with autocast, session.phase(None), scope.forward(()), dispatch, draws:

@@ -20,7 +20,7 @@ from purescale.gradients.losses.linearity import MIXING, Dependence, LinearityWa
 from purescale.gradients.losses.origins import Note, Origin, annotate, origin_of
 from purescale.gradients.losses.tracing import Tracer
 from purescale.gradients.private import hooks_made
-from purescale.layout.axes import AXES, ROW_AXES
+from purescale.layout.axes import IN_MODEL_AXES, ROW_AXES
 from purescale.layout.layout import ShardLayout
 from purescale.modules.original import Original
 from purescale.modules.replaying import Replay
@@ -64,7 +64,7 @@ class LossCache:
 def communicates(layout: ShardLayout) -> bool:
     """Whether the model is known to call collectives, rows or no rows."""
     shares_statistics = layout.size(*ROW_AXES) > 1 and _takes_statistics(layout.outline.structure)
-    return shares_statistics or any(AXES[axis].in_model for axis, _ in layout.axes)
+    return shares_statistics or any(axis in IN_MODEL_AXES for axis, _ in layout.axes)
 
 
 @lru_cache(16)
