@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from purescale.layout.axes import ROW_AXES, Mesh
+from purescale.layout.axes import ROW_AXES, VALUE_AXES, Mesh
 from purescale.pipelining.splitting.balancing import even_starts
 from purescale.planning.cluster import Cluster
 from purescale.planning.recording import FORWARD, INPUTS, WEIGHTS
@@ -18,6 +18,7 @@ from purescale.schedules.passes import held_activations
 _AS_FLOPS = 1, 1, 12, 0
 _ADAM_MOMENTS = 2
 _STEP_PASSES = 8  # Over a slice: the norm reads the gradient, and AdamW reads four tensors and writes three.
+_RULE_KERNELS = 5  # For each kernel, the rules of split values take the host as long as so many tiny ones.
 
 
 class Choice(NamedTuple):
@@ -128,7 +129,10 @@ def predict(
 def _piece_costs(trace: Trace, cluster: Cluster, mesh: Mesh) -> tuple[Any, Any, Any]:
     """For each pass, the seconds of kernels and of the model's own transfers. And `PieceCosts.memory`."""
     rates = cluster.flops, cluster.attention_flops or cluster.flops, cluster.memory_bandwidth
-    paces = np.array([*(1 / rate for rate in rates), cluster.kernel_seconds])
+    runs_rules = cluster.device == "cpu" and any(axis in VALUE_AXES and size > 1 for axis, size in mesh)
+    paces = np.array(
+        [*(1 / rate for rate in rates), cluster.kernel_seconds * (1 + _RULE_KERNELS * runs_rules)]
+    )
     work = np.stack([paces @ piece.work for piece in trace.pieces], axis=1)
     waits = np.zeros_like(work)
     for index, piece in enumerate(trace.pieces):

@@ -138,6 +138,7 @@ class Comparison:
             microbatches=layout.microbatches,
             has_aux=self.has_aux,
             run_empty=takes_backend(self.loss_fn),
+            sequence_dim=int(any(x.dim() > 1 for _, x in Batch(self.batch).tensors())),
         )
         with _blaming_the_optimizer():
             state, results = opt and opt.init(part), []

@@ -172,3 +172,11 @@ def test_any_tree_trains_alike_in_any_layout(params, layout):
     opt = ps.optim.chain(ps.optim.clip_by_global_norm(0.5), ps.optim.adamw(0.1))
     batch = torch.linspace(-1, 2, 88).double().view(11, 8)
     check_layouts(loss_fn, params, batch, opt=opt, layouts=[layout], steps=2)
+
+
+def test_a_batch_with_no_positions_is_checked_on_the_context_axis_too():
+    params, batch = {"w": torch.ones(()).double()}, torch.arange(6.0).double()
+    layouts = [ps.testing.Layout({"data": 2, "context": 2})]
+    ps.testing.check_layouts(lambda p, x: (p["w"] * x).sin().mean(), params, batch, layouts=layouts)
+    with pytest.raises(AssertionError, match="differs from one process's"):
+        ps.testing.check_layouts(lambda p, x: ps.Mean((p["w"] * x).mean(), 1), params, batch, layouts=layouts)
