@@ -3,9 +3,11 @@
 Only a call that is being compiled imports this, since the decorators import the compiler.
 """
 
+import ctypes
 from functools import partial
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ from purescale.optim.optimizer import Optimizer, bind, chain_of
 from purescale.optim.recording import recording
 from purescale.optim.trees import apart_from, by_path
 from purescale.trees.outline import PyTree
+from purescale.trees.params import Structure
 
 _CONSTANTS: dict[int, Any] = {}
 _STALE_MARK = "the unreached gradient of {} was written to through a view. Write to the whole tensor"
@@ -57,6 +60,8 @@ def _described(x: Any) -> Any:
         return "list" if type(x) is list else "tuple", *[_described(item) for item in x]
     if isinstance(x, tuple):
         return "fields", _described(type(x)), *[_described(item) for item in x]
+    if isinstance(x, (Optimizer, Structure, optree.PyTreeSpec)) and private.TRACES_ONLY_CONSTANTS:
+        return "constant", _kept_at(id(x))
     return x if x is None or type(x) in (bool, int, str) else ("constant", _kept(x))
 
 
@@ -64,6 +69,13 @@ def _described(x: Any) -> Any:
 def _kept(x: Any) -> int:
     _CONSTANTS[id(x)] = x
     return id(x)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _kept_at(address: int) -> int:
+    """The frame that is being traced holds the object."""
+    _CONSTANTS[address] = ctypes.cast(address, ctypes.py_object).value
+    return address
 
 
 def _rebuilt(description: Any) -> Any:

@@ -32,6 +32,8 @@ neg: Callable[..., Any] = torch._foreach_neg
 tree_flatten: Callable[..., Any] = _pytree.tree_flatten
 TreeSpec: Any = _pytree.TreeSpec
 is_fake: Callable[[Any], bool] = fake_tensor.is_fake
+TRACES_ONLY_CONSTANTS = torch.__version__ < "2.13"
+"""Whether a function that the compiler calls as it traces can be given no object of ours."""
 assert_async: Callable[..., None] = torch._assert_async
 
 

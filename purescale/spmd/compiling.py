@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from purescale.spmd.lowering import Lowered, require_lowerable
+from purescale.spmd.lowering import Lowered, make_lowerable
 from purescale.spmd.tensor import SplitTensor
 from purescale.trees.private import swap_contents
 
@@ -76,7 +76,7 @@ def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _backend(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
-    require_lowerable(graph)
+    make_lowerable(graph)
     return partial(_run, graph)
 
 

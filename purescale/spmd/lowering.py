@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from purescale.spmd.tensor import SplitTensor, local_of, with_local, wrap
 from purescale.trees.generators import ambient_generators, forked
 from purescale.trees.mutation import may_write
 from purescale.trees.outline import tensors_in
-from purescale.trees.private import are_tensors_plain
+from purescale.trees.private import are_tensors_plain, write_count
 
 _COMPILED: dict[tuple[str, str], Callable[..., Any]] = {}
 """By code and options, so that equal blocks and equal ranks share them."""
@@ -45,11 +46,14 @@ class Lowered:
         parts = [x.detach().clone().requires_grad_(x.requires_grad).clone() for x in map(local_of, inputs)]
         copies = list(map(with_local, inputs, parts))
         recorder, self._kind = _Tape(device.type), device.type
-        self._inputs = list(map(recorder.new_slot, parts))
+        self._inputs, writes = list(map(recorder.new_slot, parts)), list(map(write_count, parts))
+        self._recomputes = any(node.target is _inlined for node in graph.graph.nodes)
         with forked(ambient_generators(device)), saved_tensors_hooks(_nothing, _nothing), recorder:
             outputs = graph(*copies)
         if any(local_of(x) is not part for x, part in zip(copies, parts, strict=True)):
             raise NotLowered("it writes in place to an input that is split")
+        if self._recomputes and list(map(write_count, parts)) != writes:
+            raise NotLowered("it recomputes a part of itself, and writes in place to an input or a buffer")
         self._outputs = [recorder.slot(local_of(x)) for x in outputs]
         self._forms = [x._part.on(torch.empty(0)) if isinstance(x, SplitTensor) else None for x in outputs]
         self._constants, self._steps = recorder.constants, list[_Step]()
@@ -62,13 +66,20 @@ class Lowered:
             needed.update(x for step in steps for x in _slots_in(step.arguments))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = self._constants | dict(zip(self._inputs, map(local_of, inputs), strict=True))
+        """If a part of the graph was to be recomputed, all of it is."""
+        parts = map(local_of, inputs)
+        results = (
+            checkpoint(self._run, *parts, use_reentrant=False) if self._recomputes else self._run(*parts)
+        )
+        return [x if form is None else wrap(form.on(x)) for x, form in zip(results, self._forms, strict=True)]
+
+    def _run(self, *parts: Tensor) -> list[Tensor]:
+        values = self._constants | dict(zip(self._inputs, parts, strict=True))
         for func, arguments, results, modes in self._steps:
             args, kwargs = _filled(arguments, values)
             with _in_modes(self._kind, modes):
                 values.update(zip(results, tensors_in(func(*args, **kwargs)), strict=True))
-        pairs = zip(self._outputs, self._forms, strict=True)
-        return [values[slot] if form is None else wrap(form.on(values[slot])) for slot, form in pairs]
+        return [values[slot] for slot in self._outputs]
 
 
 def _nothing(_: object) -> Any:
@@ -153,11 +164,21 @@ def _as_list(result: Any) -> list[Tensor]:
     return [x for x in (result if isinstance(result, tuple | list) else [result]) if isinstance(x, Tensor)]
 
 
-def require_lowerable(graph: fx.GraphModule) -> None:
-    for node in graph.graph.nodes:
-        if node.op == "get_attr" and not isinstance(getattr(graph, node.target, None), Tensor):
-            raise NotLowered("it calls an autograd.Function, a checkpoint or another function of functions")
+def make_lowerable(graph: fx.GraphModule) -> None:
+    """Inline its checkpoints, and refuse what else is not a plain operation on known shapes."""
+    for node in reversed(graph.graph.nodes):
+        if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+            node.target, node.kwargs = _inlined, {}
+        elif node.op == "get_attr" and not isinstance(inner := getattr(graph, node.target, None), Tensor):
+            if not isinstance(inner, fx.GraphModule) or any(x.target is not _inlined for x in node.users):
+                raise NotLowered("it calls an autograd.Function, or another function of functions")
+            make_lowerable(inner)
         for x in optree.tree_leaves(node.meta.get("example_value")):
             sizes = x.shape if isinstance(x, Tensor) else [x]
             if any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes):
                 raise NotLowered(f"it depends on a tensor's values, in {node.name!r}")
+    graph.recompile()
+
+
+def _inlined(graph: fx.GraphModule, *inputs: Any) -> Any:
+    return graph(*inputs)

@@ -29,7 +29,7 @@ FEATURES = {
     "mixtures of experts": lambda job, plan: job.top_k,
     "recomputation, full or selective": lambda job, plan: plan.remat,
     "compiled blocks": lambda job, plan: plan.compile,
-    "compiled mixtures": lambda job, plan: job.top_k and plan.compile is Block,
+    "compiled mixtures": lambda job, plan: job.top_k and plan.compile is Block and any(plan.rows),
     "mixed precision": lambda job, plan: plan.compute_dtype,
     "loss scaling": lambda job, plan: job.scaled,
     "offload": lambda job, plan: plan.offload,

@@ -400,3 +400,23 @@ def test_hand_written_stages_and_a_plain_tree():
 
     for results in simulate(run, 4):
         require_equal(results, plain(loss_fn, params, batch))
+
+
+@pytest.mark.parametrize("policy", ["full", pytest.param("selective", marks=pytest.mark.exhaustive)])
+def test_a_compiled_block_that_recomputes_a_part(policy):
+    torch.manual_seed(0)
+    inner = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
+    model, runs = nn.Sequential(nn.Sequential(nn.LayerNorm(4), inner)).double(), []
+
+    def backend(graph, _):
+        return lambda *inputs: runs.append(graph) or graph(*inputs)
+
+    transforms = {
+        "compile": "0",
+        "compile_options": {"backend": backend},
+        "remat": "0.1",
+        "remat_policy": policy,
+    }
+    batch = torch.randn(1, 6, 4).double()
+    check_module(model, lambda model, x: model(x).sin().mean(), batch, {"context": 2}, transforms=transforms)
+    assert runs.count(runs[0]) == 4  # Each rank's forward pass, and then its backward pass.
