@@ -34,7 +34,8 @@ def sharded(workload: Workload, backend: Backend, *, recompute: str | None = Non
 
     def step(number: int) -> Any:
         nonlocal params, state, buffers
-        batch = workload.rows_of(backend.rows.rank, backend.rows.size, number)
+        rows = getattr(backend, "rows", backend)  # The checkout of --against may have no such axes.
+        batch = workload.rows_of(rows.rank, rows.size, number)
         if buffers:
             loss, grads, buffers = grad_fn(params, batch, buffers=buffers)
         else:
