@@ -1,6 +1,7 @@
 """The private torch names that this package needs, each with its reason."""
 
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -56,19 +57,26 @@ def own_fake_device_guard() -> None:
         getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()
 
 
-def dispatch_mode_flags() -> dict[str, bool]:
-    """torch keeps each thread's dispatch modes apart, but notes in globals whether there are any."""
-    state = vars(_python_dispatch)
-    return {name: state[name] for name in _MODE_FLAGS if name in state}
+def global_modes() -> tuple[dict[str, bool], Any]:
+    """What torch keeps for the process, and each rank needs for itself.
+
+    It notes in globals whether any thread has a dispatch mode, and the stance of the compiler.
+    """
+    state, compiler = vars(_python_dispatch), sys.modules.get(_COMPILER)
+    return {name: state[name] for name in _MODE_FLAGS if name in state}, getattr(compiler, "_stance", None)
 
 
-def set_dispatch_mode_flags(flags: dict[str, bool]) -> None:
+def set_global_modes(modes: tuple[dict[str, bool], Any]) -> None:
     module: Any = _python_dispatch
+    flags, stance = modes
     vars(module).update(flags)
     if tell_the_compiler := getattr(module, "set_is_in_mode_without_ignore_compile_internals", None):
         tell_the_compiler(flags[_MODE_FLAGS[-1]])
+    if hasattr(compiler := sys.modules.get(_COMPILER), "_stance"):
+        vars(compiler)["_stance"] = stance or vars(compiler)["DynamoStance"]()
 
 
+_COMPILER = "torch._dynamo.eval_frame"
 _MODE_FLAGS = (
     "_is_in_torch_dispatch_mode",
     "_is_in_non_infra_torch_dispatch_mode",

@@ -29,3 +29,15 @@ def test_ranks_of_one_launch_after_another_may_make_fake_tensors():
             return torch.ones(2).shape
 
     assert [ps.launch(run, ranks=2, engine="simulated") for _ in range(4)] == [[(2,)] * 2] * 4
+
+
+def test_each_rank_has_its_own_stance_of_the_compiler():
+    def run(backend):
+        with torch.compiler.set_stance("force_eager" if backend.rank else "default"):
+            backend.barrier()
+            is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+            found = int(is_compiled(torch.zeros(())))
+            backend.barrier()
+        return found
+
+    assert ps.launch(run, ranks=2, engine="simulated") == [1, 0]

@@ -21,9 +21,9 @@ from purescale.comm.devices import make_current
 from purescale.comm.failure import describe_failure, mismatch
 from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait, as_bytes
 from purescale.comm.private import (
-    dispatch_mode_flags,
+    global_modes,
     own_fake_device_guard,
-    set_dispatch_mode_flags,
+    set_global_modes,
     shared_forward_ad_level,
 )
 from purescale.trees.generators import ambient_generators
@@ -111,10 +111,10 @@ class _Simulation:
         states: dict[int, list[Any]] = {}
 
         def get_states() -> list[Any]:
-            return [dispatch_mode_flags(), *(generator.get_state() for generator in generators)]
+            return [global_modes(), *(generator.get_state() for generator in generators)]
 
         def set_states(states: list[Any]) -> None:
-            set_dispatch_mode_flags(states[0])
+            set_global_modes(states[0])
             for generator, state in zip(generators, states[1:], strict=True):
                 generator.set_state(state)
 
@@ -123,7 +123,7 @@ class _Simulation:
                 set_states(states[rank])
                 self._go[rank].put(None)
             else:
-                set_dispatch_mode_flags(callers[0])
+                set_global_modes(callers[0])
                 for generator in generators:
                     generator.seed(seeds[rank])
                 self._threads[rank].start()

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Rerun(MicrobatchPass):
     def running(self) -> Iterator[None]:
         """`call` the loss in here, and ask about its results."""
         first, varied = self._first, seeded(self._variation, self.rows.device)
-        with torch.no_grad(), _EAGER, first.draws.again(), varied, self.forward(first.weights):
+        with torch.no_grad(), _eagerly(), first.draws.again(), varied, self.forward(first.weights):
             yield
 
     def with_more_rows(self, inputs: Sequence[Any], rows: int, times: int) -> list[Any]:
@@ -83,20 +83,6 @@ class _Mirror(Group):
         return lambda: None
 
 
-class _Eager:
-    """Turns torch.compile off. Its stance is the process's, and simulated ranks may leave in any order."""
-
-    _users, _stances = 0, ExitStack()
-
-    def __enter__(self) -> None:
-        self._users += 1
-        if "torch._dynamo" in sys.modules:  # Else nothing is compiled, and importing it takes seconds.
-            self._stances.enter_context(torch.compiler.set_stance("force_eager"))
-
-    def __exit__(self, *_: object) -> None:
-        self._users -= 1
-        if not self._users:
-            self._stances.close()
-
-
-_EAGER = _Eager()
+def _eagerly() -> AbstractContextManager[Any]:
+    # Without the compiler nothing is compiled, and importing it takes seconds.
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
