@@ -19,11 +19,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from purescale.collector import collector_paused
 from purescale.comm.group import Call
 from purescale.comm.transports.gloo import GlooTransport
 from purescale.comm.transports.history import CallHistory, PastCall, first_mismatch
 
 _LAUNCHER = str(Path(__file__).parents[1] / "launch" / "supervisor.py")
+_READING_FRAMES = threading.RLock()
 _LIBRARIES = (
     *(f"{folder}{os.sep}" for folder in (Path(__file__).parents[2], Path(torch.__file__).parent)),
     *(f"{sysconfig.get_path(name)}{os.sep}" for name in ("stdlib", "purelib")),
@@ -125,6 +127,8 @@ class Watchdog:
     def _compare(self, own: Whereabouts) -> None:
         """Of two ranks whose calls differ and who wait, the later finds the other's note."""
         for peer in set(self._gloo.awaited.values()):
+            if not self._store.check([self._keys[peer]]):  # `get` would wait, and block all use of the store.
+                continue
             theirs = Whereabouts(*json.loads(self._store.get(self._keys[peer])))
             pair = dict(sorted({self._rank: own, peer: theirs}.items()))
             if difference := first_mismatch({rank: each.calls for rank, each in pair.items()}):
@@ -142,14 +146,14 @@ class Watchdog:
 
 def _stack_of(thread: int) -> traceback.StackSummary:
     """Without the frames of `launch`. Lines are read later, as a frame that is held keeps its tensors."""
-    frame, places = sys._current_frames().get(thread), []
-    while frame and frame.f_code.co_filename != _LAUNCHER:
-        places.append(
-            traceback.FrameSummary(
-                frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, lookup_line=False
+    # In Python 3.11, a collection while another thread's frames are read can deadlock, or give freed memory.
+    with _READING_FRAMES, collector_paused():
+        frame, places = sys._current_frames().get(thread), []
+        while frame and (code := frame.f_code).co_filename != _LAUNCHER:
+            places.append(
+                traceback.FrameSummary(code.co_filename, frame.f_lineno, code.co_name, lookup_line=False)
             )
-        )
-        frame = frame.f_back
+            frame = frame.f_back
     return traceback.StackSummary.from_list(places[::-1])
 
 
