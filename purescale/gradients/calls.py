@@ -20,7 +20,7 @@ from purescale.gradients.closing import ClosingVote
 from purescale.gradients.draws import Draws
 from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass, communicates
 from purescale.gradients.steady import CallPath
-from purescale.layout.axes import IN_MODEL_AXES
+from purescale.layout.axes import IN_MODEL_AXES, SEQUENCE_AXES
 from purescale.layout.sharded import Sharded
 from purescale.modules.autocast import mixed_precision, outside_autocast
 from purescale.modules.empty_batches import allowing_no_rows
@@ -181,7 +181,7 @@ class LossCall:
         seeds = [base % 2**63 for base in self.draws.bases]
         self.draws.bases = require_same_rows(self.space.sharers, tensors, seeds, may_wait=is_first)
         if (
-            self.space.layout.size("context") > 1
+            self.space.layout.size(*SEQUENCE_AXES) > 1
             and tensors
             and not any(-x.dim() <= dim < x.dim() for x in tensors)
         ):

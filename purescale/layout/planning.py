@@ -8,10 +8,11 @@ from itertools import accumulate
 
 import torch
 
-from purescale.layout.axes import VALUE_AXES
+from purescale.layout.axes import VALUE_AXES, WEIGHT_AXES
 from purescale.layout.buckets import Bucket, Entry, FlatBuffer
 from purescale.layout.layout import Placement, ShardLayout
 from purescale.layout.split import Share, Split, share_of, shares_of
+from purescale.layout.tensor_plan import TensorPlan, tensor_splits
 from purescale.layout.units import assign_units
 from purescale.trees.outline import Outline, natural_order
 from purescale.trees.selectors import Selector, select_parameters
@@ -20,9 +21,9 @@ SMALL_BUCKET_BYTES = 2**18
 _ALIGNMENT = 64  # Elements. Kernels are faster on aligned memory.
 
 
-def default_bucket_bytes(device: torch.device, *, transfers: bool) -> int:
+def default_bucket_bytes(device: torch.device, sizes: Mapping[str, int], *, offload: bool) -> int:
     """Sharing a bucket costs a copy of each gradient, and saves transfers, which NCCL wants few and large."""
-    if not transfers:
+    if not offload and all(size == 1 or axis in WEIGHT_AXES for axis, size in sizes.items()):
         return SMALL_BUCKET_BYTES
     return 2**22 if device.type == "cpu" else 2**25
 
@@ -91,6 +92,14 @@ def plan_replicated(layout: ShardLayout, values: Mapping[str, torch.Tensor]) -> 
             kinds[kind][path] = share_of(outline.shape(path))
     buckets = (replace(kind, buffers=(_buffer(own, own.values(), 1),)) for kind, own in kinds.items())
     return replace(layout, outline=outline, buckets=tuple(buckets), zero=0, tensor_plan=())
+
+
+def plan_splits(
+    outline: Outline, tensor_plan: TensorPlan | None, experts: Selector | None, sizes: Mapping[str, int]
+) -> dict[str, dict[str, Split]]:
+    """The `splits` that these options of `shard` ask for."""
+    splits = {path: {"tensor": split} for path, split in tensor_splits(outline, tensor_plan, sizes).items()}
+    return splits if experts is None else splits | expert_splits(outline, experts, sizes)
 
 
 def expert_splits(

@@ -1,11 +1,12 @@
 """Which weights the tensor axis splits: as the user says, or Megatron's way, as their shapes suggest."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, TypeAlias
 
+from purescale.layout.blocks import repeated_blocks
 from purescale.layout.split import Shape, Split
 from purescale.trees.outline import Outline, ancestors
 from purescale.trees.selectors import select_names
@@ -99,13 +100,21 @@ def _output_dims(outline: Outline) -> dict[str, int]:
 
 def _automatic(outline: Outline, output_dims: Mapping[str, int]) -> Iterator[tuple[str, Split]]:
     classes, matrices, tables, stacks = dict(outline.structure.modules), [], [], []
+    block_of = {  # A layer is not its own block.
+        name: block
+        for block in repeated_blocks(outline)
+        for name in outline.names_within[block]
+        if block != name.rpartition(".")[0]
+    }
     for name in sorted(outline.structure.positions, key=outline.structure.positions.__getitem__):
         shape, kinds = outline.shape(name), classes.get(name.rpartition(".")[0], ())
         if not outline.dtype(name).is_floating_point or min(shape[:2], default=1) == 1:
             continue
         if _EMBEDDING in kinds and len(shape) == 2:
             tables.append(name)
-        elif _CONVOLUTION in kinds and len(shape) > 2 and not _block_of(name) and "Transpose" not in kinds[0]:
+        elif (
+            _CONVOLUTION in kinds and len(shape) > 2 and name not in block_of and "Transpose" not in kinds[0]
+        ):
             yield name, Split(0)
         elif len(shape) == 3 and _CONVOLUTION not in kinds:
             stacks.append(name)
@@ -118,11 +127,9 @@ def _automatic(outline: Outline, output_dims: Mapping[str, int]) -> Iterator[tup
     for _, siblings in groupby(stacks, lambda name: name.rpartition(".")[0]):
         yield from _experts({name: outline.shape(name) for name in siblings}, widths)
     declared, matrices = dict(outline.structure.tensor_styles), _with_adapters(matrices)
-    blocks = defaultdict(list)
-    for matrix in matrices:
-        blocks[_block_of(matrix.name)].append(matrix)
+    sizes = Counter(block_of.get(matrix.name) for matrix in matrices)
     # A block of one matrix is a layer of a plain stack, and pairs with its neighbours.
-    for _, block in groupby(matrices, lambda x: key if len(blocks[key := _block_of(x.name)]) > 1 else ""):
+    for _, block in groupby(matrices, lambda x: key if sizes[key := block_of.get(x.name)] > 1 else None):
         for columns, row in _pairs(list(block), declared):
             for column in columns:
                 is_fused = row and len(columns) == 1 and declared.get(column.name) != "colwise"
@@ -142,12 +149,6 @@ def _experts(shapes: Mapping[str, Shape], widths: set[int]) -> Iterator[tuple[st
             yield from ((name, Split(dim, _parts(shape[dim], last[other]))) for name, shape in ups)
             yield down, Split(other)
             return
-
-
-def _block_of(name: str) -> str:
-    """The outermost numbered module that holds the parameter's own, if any."""
-    holders = [path for path in ancestors(name)[:-1] if path.rpartition(".")[2].isdigit()]
-    return holders[0] if holders else ""
 
 
 def _with_adapters(matrices: list[_Matrix]) -> list[_Matrix]:

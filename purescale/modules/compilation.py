@@ -1,7 +1,6 @@
 """A transform that runs a clone's chosen modules through `torch.compile`, on plain tensors."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -13,14 +12,16 @@ import torch
 from torch import nn
 
 from purescale.comm.scope import LOSS_SCOPE, refuse
+from purescale.layout.blocks import is_numbered, repeated_blocks
 from purescale.modules.cloner import Clone, wrap_forward
 from purescale.modules.plain_weights import PlainWeights
 from purescale.modules.private import compiler_errors, without_giving_up
 from purescale.modules.remat import recompute, unoptimised
 from purescale.modules.snapshot import Snapshot
+from purescale.modules.units import called_in_place_of
 from purescale.spmd.compiling import call_on_parts, holds_split_values
 from purescale.spmd.lowering import NotLowered
-from purescale.trees.outline import Outline, ancestors
+from purescale.trees.outline import Outline
 from purescale.trees.private import is_transformed, never_compile
 from purescale.trees.templates import Opaque
 
@@ -30,26 +31,11 @@ IS_WATCHED = ContextVar("is_watched", default=False)
 """Whether each operation is being followed, as on a pipeline's example. Then nothing is compiled."""
 
 
-def repeated_blocks(snapshot: Snapshot, within: str = "") -> frozenset[str]:
-    """The outermost numbered modules that have a sibling of their class; failing those, the numbered ones."""
-    modules = {path: snapshot.submodules[number] for path, number in snapshot.numbers.items()}
-    holders = {
-        holder
-        for path, x in modules.items()
-        if any(x.parameters.values())
-        for holder in ancestors(f"{path}.")
-    }
-    numbered = {
-        path: (path.rpartition(".")[0], x.cls)
-        for path, x in modules.items()
-        if path[-1:].isdigit() and within in ancestors(path) and path in holders and x.is_called
-    }
-    numbered = {path: family for path, family in numbered.items() if modules[path].children} or numbered
-    siblings = Counter(numbered.values())
-    found = {path for path, family in numbered.items() if siblings[family] > 1} or set(numbered)
-    # A ResNet's stages are Sequentials of its blocks.
-    found -= {holder for path in found for holder in ancestors(path) if modules[holder].cls is nn.Sequential}
-    return frozenset(path for path in found if found.isdisjoint(ancestors(path)))
+def called_blocks(snapshot: Snapshot, outline: Outline, within: str = "") -> frozenset[str]:
+    """The repeated blocks. One that is only a container, such as a ModuleList, gives way to its items."""
+    blocks = (snapshot.numbers[path] for path in repeated_blocks(outline, within))
+    called = (snapshot.submodules[n].path for block in blocks for n in called_in_place_of(snapshot, block))
+    return frozenset(outline.names_within.keys() & called)
 
 
 def compile_modules(modules: Mapping[int, "CompiledModule"], selective: frozenset[int], clone: Clone) -> None:
@@ -68,7 +54,7 @@ def compiled_modules(
     for number, own in options.items():
         part = snapshot.submodules[number]
         if is_wrapper := bool(
-            blocks := [] if part.path[-1:].isdigit() else repeated_blocks(snapshot, part.path)
+            blocks := [] if is_numbered(part.path) else called_blocks(snapshot, outline, part.path)
         ):
             modules |= compiled_modules({snapshot.numbers[path]: own for path in blocks}, snapshot, outline)
         shapes = [outline.shape(name) for name in outline.names_within.get(part.path, ())]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from purescale.modules import batch_norm, huggingface, mixtures, quantised
 from purescale.modules.apply import Apply
 from purescale.modules.cloner import Cloner, Tensors, Transform
-from purescale.modules.compilation import compile_modules, compiled_modules, repeated_blocks
+from purescale.modules.compilation import called_blocks, compile_modules, compiled_modules
 from purescale.modules.experts import expect_dispatch
 from purescale.modules.naming import by_path, named_modules
 from purescale.modules.original import Original
@@ -118,7 +118,7 @@ def _to_compile(
         return found
     torch.compile(**(options or {}))  # It names an option that it does not know.
     if selector is True:
-        chosen = frozenset(map(snapshot.numbers.__getitem__, repeated_blocks(snapshot) or [""]))
+        chosen = frozenset(map(snapshot.numbers.__getitem__, called_blocks(snapshot, outline) or [""]))
     else:
         chosen = _select_modules(selector, outline, snapshot, "compile")
     return found | {number: options or {} for number in sorted(chosen)}

@@ -25,8 +25,7 @@ from purescale.layout.layout import ShardLayout
 from purescale.layout.planning import default_bucket_bytes
 from purescale.modules import functional
 from purescale.modules.apply import cloner_of
-from purescale.modules.compilation import repeated_blocks
-from purescale.modules.snapshot import Snapshot
+from purescale.modules.compilation import called_blocks
 from purescale.pipelining import split
 from purescale.pipelining.splitting.balancing import natural_places
 from purescale.planning.dry_run import dry_run
@@ -75,7 +74,8 @@ class TracedModel:
         self.length = max((shape[1] for shape in self.shapes if len(shape) > 1), default=0)
         self.model, self.example, self.device = model, example, torch.device(device)
         self.loss_fn, self.inputs, self.experts = loss_fn or _cross_entropy, inputs, experts
-        blocks = repeated_blocks(Snapshot(model))
+        cloner = cloner_of(functional(model)[0])
+        blocks = called_blocks(cloner.snapshot, cloner.outline)
         self.blocks = "|".join(sorted({re.sub(r"\d+", r"\\d+", re.escape(path)) for path in blocks}))
         self.dtype = torch.bfloat16 if device == "cuda" else None
         self.compile = bool(blocks) and (device == "cuda" and not experts if compile is None else compile)
@@ -151,7 +151,7 @@ class TracedModel:
                 init=_blank,
                 compute_dtype=self.dtype,
                 experts=self.experts if "expert" in mesh.axes else None,
-                bucket_bytes=default_bucket_bytes(self.device, transfers=True),
+                bucket_bytes=default_bucket_bytes(self.device, {"data": 2}, offload=False),
             )
 
             def loss(params: Any, batch: PyTree) -> Any:

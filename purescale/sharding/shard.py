@@ -16,10 +16,10 @@ from purescale.layout.axes import STAGE_AXES
 from purescale.layout.buckets import Bucket, Piece
 from purescale.layout.layout import Placement, ShardLayout
 from purescale.layout.ownership import empty_in_room, empty_pinned
-from purescale.layout.planning import default_bucket_bytes, expert_splits, plan_layout
+from purescale.layout.planning import default_bucket_bytes, plan_layout, plan_splits
 from purescale.layout.precision import as_stored
 from purescale.layout.sharded import Sharded, fill, is_sharded
-from purescale.layout.tensor_plan import TensorPlan, tensor_splits
+from purescale.layout.tensor_plan import TensorPlan
 from purescale.modules.pretrained import Init
 from purescale.sharding.mesh import along, axes_of, lone_backend, require_same_layout
 from purescale.trees.dry import IS_DRY, note_role
@@ -114,22 +114,19 @@ def shard(
     if stored.dtypes != outline.dtypes:
         raising_together(backend, partial(_require_in_range, tensors, stored))
         compute_dtype = compute_dtype or param_dtype  # Inputs, buffers and some weights keep their types.
-    splits = {path: {"tensor": split} for path, split in tensor_splits(outline, tensor_plan, axes).items()}
-    splits |= {} if experts is None else expert_splits(outline, experts, axes)
-    transfers = offload or backend.size > axes.get("tensor", 1)
     layout = plan_layout(
         stored,
         axes,
         backend.rank,
         zero=zero,
         units=units,
-        splits=splits,
+        splits=plan_splits(outline, tensor_plan, experts, axes),
         placement=placement,
         compute_dtype=compute_dtype,
         reduce_dtype=reduce_dtype,
         offload=offload,
         prefetch=prefetch,
-        bucket_bytes=bucket_bytes or default_bucket_bytes(backend.device, transfers=transfers),
+        bucket_bytes=bucket_bytes or default_bucket_bytes(backend.device, axes, offload=offload),
     )
     require_same_layout(layout, backend)
     if offload:

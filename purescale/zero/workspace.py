@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from purescale.comm.backend import Backend
-from purescale.layout.axes import REDUCE_AXES, ROW_AXES, STAGE_AXES, VALUE_AXES
+from purescale.layout.axes import REDUCE_AXES, ROW_AXES, STAGE_AXES, VALUE_AXES, WEIGHT_AXES
 from purescale.layout.layout import ShardLayout
 from purescale.sharding.mesh import along, require_fit, require_same_layout
 from purescale.spmd.resharding import SplitMesh
@@ -67,7 +67,7 @@ class Workspace:
         self.moves_gradients = layout.offload or self.peers.size > 1
         is_spread = [all_stages and x.size("pipe") > 1 for x in self.layouts]
         self.is_streamed = [
-            may_stream and (spread or x.offload or (x.zero == 3 and self.peers.size > x.size("tensor")))
+            may_stream and (spread or x.offload or (x.zero == 3 and self.peers.size > x.size(*WEIGHT_AXES)))
             for x, spread in zip(self.layouts, is_spread, strict=True)
         ]
         self.streams_weights = any(self.is_streamed)

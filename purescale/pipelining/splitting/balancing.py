@@ -1,7 +1,7 @@
 """Choosing cuts that give the stages equal work."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -14,12 +14,13 @@ from torch.utils.module_tracker import ModuleTracker
 
 from purescale.comm import Backend
 from purescale.comm.collectives import all_gather_json
+from purescale.layout.blocks import repeated_blocks
 from purescale.modules.cloner import Cloner
 from purescale.pipelining.splitting.example import LISTS, Example, OperationHook
 from purescale.pipelining.splitting.replay import event_name
 from purescale.pipelining.timing import now
 from purescale.trees.generators import seeded
-from purescale.trees.outline import join, tensors_in
+from purescale.trees.outline import ancestors, tensors_in
 
 LossFn = Callable[[Any, Any], Any] | None
 # About what a processor could compute while it writes one element to memory.
@@ -27,23 +28,14 @@ _OPERATIONS_AN_ELEMENT = 50
 _TIMED_RUNS = 3
 
 
-def natural_places(cloner: Cloner, path: str = "") -> Iterator[str]:
+def natural_places(cloner: Cloner) -> list[str]:
     """The repeated blocks, and the modules before, between and after them."""
-    parts = cloner.snapshot.submodules
-
-    def holds_list(number: int) -> bool:
-        children = [child for child in parts[number].children.values() if child is not None]
-        return issubclass(parts[number].cls, LISTS) or any(map(holds_list, children))
-
-    parent = parts[cloner.snapshot.numbers[path]]
-    children = {name: child for name, child in parent.children.items() if child is not None}
-    classes = Counter(parts[child].cls for child in children.values())
-    for name, child in children.items():
-        yield join(path, name)
-        cls = parts[child].cls
-        is_block = issubclass(parent.cls, LISTS) and classes[cls] > 1 and not issubclass(cls, LISTS)
-        if holds_list(child) and not is_block and child not in cloner.recomputed:
-            yield from natural_places(cloner, join(path, name))
+    parts, numbers = cloner.snapshot.submodules, cloner.snapshot.numbers
+    lists = {path for path, number in numbers.items() if issubclass(parts[number].cls, LISTS)}
+    closed = repeated_blocks(cloner.outline) - lists
+    closed |= {path for path, number in numbers.items() if path and number in cloner.recomputed}
+    opened = {"", *lists, *(holder for path in lists for holder in ancestors(path))} - closed
+    return [path for path in numbers if path and opened.issuperset(ancestors(path))]
 
 
 @torch.no_grad()

@@ -70,7 +70,7 @@ def split(
         )
     arguments = partial(_arguments, inputs, is_sequential(cloner.snapshot, ""))
     run = None if example is None else Example(cloner, example, arguments, backend)
-    cuts = list(natural_places(cloner)) if at is None else _selected(at, cloner)
+    cuts = natural_places(cloner) if at is None else _selected(at, cloner)
     if stages is not None and positive_count("stages", stages) == 1:
         cuts = []
     elif stages is not None:
