@@ -1,9 +1,7 @@
 """A call of `apply` as torch.compile traces it. The compiler cannot follow the making of a clone."""
 
 from collections.abc import Mapping
-from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +10,8 @@ from purescale.modules.batch_norm import has_batch_norm
 from purescale.modules.cloner import Cloner
 from purescale.modules.private import break_graph_if, decided_while_compiling, outside_compiler_modes
 from purescale.trees.mutation import written_by
-from purescale.trees.private import break_graph
+from purescale.trees.private import break_graph, object_at
 from purescale.trees.templates import Opaque
-
-# torch 2.11's compiler passes only constants to a function that it calls while it traces.
-_NUMBERS, _BY_NAME = count(), WeakValueDictionary[str, "TracedModule"]()
 
 
 class TracedModule(Opaque):
@@ -25,19 +20,14 @@ class TracedModule(Opaque):
     module: nn.Module
 
     def __init__(self, cloner: Cloner) -> None:
-        self._cloner, self._name = cloner, str(next(_NUMBERS))
-        _BY_NAME[self._name] = self
+        self._cloner = cloner
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TracedModule, (self._cloner,)
 
     def call(self, params: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
         cloner = self._cloner
-        if (
-            not _prepare(self._name)
-            or cloner.own_buffers.stale is not None
-            or len(params) != len(cloner.outline.paths)
-        ):
+        if not _prepare(id(self)) or cloner.own_buffers.stale or len(params) != len(cloner.outline.paths):
             break_graph("this call of apply needs checks that a graph cannot make")
         tensors = {name: params[name] for name in cloner.outline.paths}
         for weight, shape in zip(tensors.values(), cloner.outline.shapes, strict=True):
@@ -50,9 +40,9 @@ class TracedModule(Opaque):
 
 
 @decided_while_compiling
-def _prepare(name: str) -> bool:
+def _prepare(address: int) -> bool:
     """Whether the module reaches its weights only through its tables, and takes no statistics."""
-    cloner = (traced := _BY_NAME[name])._cloner
+    cloner = (traced := object_at(address))._cloner
     if not hasattr(traced, "module"):
         with outside_compiler_modes():
             traced.module = cloner.on_meta().root

@@ -3,7 +3,6 @@
 Only a call that is being compiled imports this, since the decorators import the compiler.
 """
 
-import ctypes
 from functools import partial
 from typing import Any
 
@@ -22,6 +21,7 @@ from purescale.optim.recording import recording
 from purescale.optim.trees import apart_from, by_path
 from purescale.trees.outline import PyTree
 from purescale.trees.params import Structure
+from purescale.trees.private import object_at
 
 _CONSTANTS: dict[int, Any] = {}
 _STALE_MARK = "the unreached gradient of {} was written to through a view. Write to the whole tensor"
@@ -74,7 +74,7 @@ def _kept(x: Any) -> int:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _kept_at(address: int) -> int:
     """The frame that is being traced holds the object."""
-    _CONSTANTS[address] = ctypes.cast(address, ctypes.py_object).value
+    _CONSTANTS[address] = object_at(address)
     return address
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from purescale.trees.private import written_arguments
+from purescale.trees.private import SCHEMA, written_arguments
 
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _IN_PLACE = ["setitem", *(f"i{name}" for name in _AUGMENTED.split())]
@@ -12,15 +12,15 @@ _OPERATORS = frozenset({*_IN_PLACE, *(f"__{name}__" for name in _IN_PLACE)})
 
 def may_write(func: Any) -> bool:
     """Besides through `out=`, `inplace=`, `max_norm=` or a norm's running statistics."""
-    if hasattr(func, "_schema"):
-        return bool(func._schema.is_mutable)
+    if hasattr(func, SCHEMA):
+        return bool(getattr(func, SCHEMA).is_mutable)
     name = getattr(func, "__name__", "")
     return name in _OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     targets = [kwargs.get("out")]
-    if hasattr(func, "_schema"):
+    if hasattr(func, SCHEMA):
         targets += written_arguments(func, args, kwargs)
     elif kwargs.get("max_norm") is not None:
         targets += args[1:2]

@@ -1,5 +1,6 @@
 """The private names that several packages need. The test_private.py files hold what we assume of them."""
 
+import ctypes
 import inspect
 import sys
 import traceback
@@ -23,6 +24,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 T = TypeVar("T", bound=Tensor)
 # A module's registries. Its public setters refuse plain tensors as parameters, and are ten times slower.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+SCHEMA = "_schema"  # Only operators have one.
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 """Whether a profiler records this thread. The public ranges cost microseconds even if none does."""
 
@@ -171,6 +173,14 @@ def outside_graphs(function: F) -> F:
 def break_graph(reason: str) -> None:
     """End the graph that is being compiled here. With `fullgraph=True` that raises, and gives the reason."""
     torch._dynamo.graph_break(reason)
+
+
+def object_at(address: int) -> Any:
+    """The object with this `id`, which the traced frame must hold.
+
+    torch 2.11's compiler passes only constants to a function that it calls while it traces.
+    """
+    return ctypes.cast(address, ctypes.py_object).value
 
 
 def without_dispatch_modes() -> AbstractContextManager[None]:

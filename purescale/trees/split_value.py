@@ -27,4 +27,4 @@ def whole(x: T) -> T:
 def with_whole_values(tree: T) -> T:
     """The same for all that lie in containers or objects of any type."""
     survey = Survey(tree, lambda x: isinstance(x, SplitValue), opens=lambda x: not isinstance(x, Tensor))
-    return survey.template().fill(list(map(whole, survey.holes))) if survey.holes else tree
+    return survey.map(whole) if survey.holes else tree

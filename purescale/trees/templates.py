@@ -1,7 +1,8 @@
 """Rebuilding Python objects around other tensors and modules.
 
 A pytree stops at anything unregistered. Weights also hide in bound methods, partials, closures, weak
-references and plain objects, and a copy that missed one would compute with the wrong values.
+references and plain objects, and a copy that missed one would compute with the wrong values. `deepcopy` and
+pickle pass over closures and weak references, run a class's own hooks, and copy what needs no copy.
 """
 
 import enum
@@ -10,11 +11,10 @@ import types
 import weakref
 from array import ArrayType
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from copy import copy
 from functools import cache, partial
-from operator import itemgetter
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -53,35 +53,35 @@ class _Recipe(NamedTuple):
     finish: Callable[[Any, list[Any]], None] | None = None
 
 
+class _Link(int):
+    """The number of a part that is rebuilt. The holes come first."""
+
+
 class Template(Opaque):
     """An object with holes. It refers neither to what was in them, nor to anything that led there."""
 
-    def __init__(self, recipes: dict[int, tuple[_Recipe, dict[int, int]]], root: int) -> None:
-        # Objects are numbered: the holes, then one for each recipe, whose links map a part to a number.
-        self._recipes, self._root = recipes, root
+    def __init__(self, root: Any, recipes: dict[_Link, _Recipe]) -> None:
+        self._root, self._recipes = root, recipes
 
-    def fill(self, values: Sequence[Any]) -> Any:
+    def fill(self, values: Iterable[Any]) -> Any:
         """A new object with these values in the holes. It shares whatever leads to no hole."""
-        return self._build(self._root, dict(enumerate(values)))
+        return self._build(self._root, dict(enumerate(values))) if type(self._root) is _Link else self._root
 
-    def _build(self, number: int, built: dict[int, Any]) -> Any:
-        if number in built:
-            return built[number]
-        (make, parts, finish), links = self._recipes[number]
-        if finish:
-            built[number] = make()
-        parts = parts.copy()
-        for position, link in links.items():
-            parts[position] = self._build(link, built)
-        if finish:
-            finish(built[number], parts)
-        elif number not in built:
-            built[number] = make(*parts)
-        return built[number]
+    def _build(self, link: _Link, built: dict[int, Any]) -> Any:
+        if link not in built:
+            make, parts, finish = self._recipes[link]
+            if finish:
+                built[link] = make()
+            parts = [self._build(part, built) if type(part) is _Link else part for part in parts]
+            if finish:
+                finish(built[link], parts)
+            elif link not in built:
+                built[link] = make(*parts)
+        return built[link]
 
 
 class Survey:
-    """All that `root` refers to, as far as the objects that `is_hole` accepts. `reached` has them by id.
+    """All that `root` refers to, as far as its holes: by default, tensors. `reached` has it all by id.
 
     It looks only into what `opens` accepts. What `is_copied` accepts is rebuilt even if it leads to no hole.
     """
@@ -89,7 +89,7 @@ class Survey:
     def __init__(
         self,
         root: Any,
-        is_hole: Callable[[Any], bool],
+        is_hole: Callable[[Any], bool] = lambda x: isinstance(x, Tensor),
         *,
         opens: Callable[[Any], bool] = lambda _: True,
         is_copied: Callable[[Any], bool] = lambda _: False,
@@ -112,10 +112,10 @@ class Survey:
                         if identity not in self.reached:
                             self.reached[identity] = part
                             queue.append(part)
-        self._numbers: dict[int, int] = {}
+        self._links: dict[int, _Link] = {}
         for identity in (rebuilt := [*map(id, self.holes), *copied]):
-            if identity not in self._numbers:
-                self._numbers[identity] = len(self._numbers)
+            if identity not in self._links:
+                self._links[identity] = _Link(len(self._links))
                 rebuilt += holders[identity]
         self._root, self._holders = root, holders
 
@@ -135,18 +135,18 @@ class Survey:
         return join(self.path_to(holder), self._names[id(holder)].get(id(value), ""))
 
     def is_rebuilt(self, value: Any) -> bool:
-        return id(value) in self._numbers
+        return id(value) in self._links
 
     def template(self) -> Template:
-        numbers, recipes = self._numbers, {}
-        if id(self._root) not in numbers:
-            return Template({0: (_Recipe(itemgetter(0), [[self._root]]), {})}, 0)
-        for identity, number in list(numbers.items())[len(self.holes) :]:
+        links, recipes = self._links, {}
+        for identity, link in list(links.items())[len(self.holes) :]:
             make, parts, finish = self._recipes[identity]
-            links = {at: numbers[part] for at, part in enumerate(map(id, parts)) if part in numbers}
-            parts = [None if at in links else part for at, part in enumerate(parts)]
-            recipes[number] = _Recipe(make, parts, finish), links
-        return Template(recipes, numbers[id(self._root)])
+            recipes[link] = _Recipe(make, list(map(links.get, map(id, parts), parts)), finish)
+        return Template(links.get(id(self._root), self._root), recipes)
+
+    def map(self, fn: Callable[[Any], Any]) -> Any:
+        """The root with `fn(hole)` in each hole."""
+        return self.template().fill(map(fn, self.holes))
 
 
 def _names_of_parts(holder: Any) -> dict[int, str]:
