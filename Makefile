@@ -12,7 +12,7 @@ EMULATOR := $(BIN)/python -m tests.emulated_gpu $(if $(REQUIRE_EMULATOR),,--or-s
 # Each launch of ranks starts a fresh Python, which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs families hunt faults installs demo test test-emulated test-gpu sweeps waits kills reference lint bench bench-full bench-gate
+.PHONY: docs families hunt faults promises installs demo test test-emulated test-gpu sweeps waits kills reference lint bench bench-full bench-gate
 
 demo: .venv/runtime
 	$(BIN)/purescale train
@@ -57,6 +57,9 @@ hunt: .venv/dev
 
 faults: .venv/dev
 	$(BIN)/python -m pytest tests/test_faults.py -m ""
+
+promises: .venv/dev
+	$(BIN)/python -m pytest tests/test_promises.py -m ""
 
 # From a wheel, then from a git URL, in a new environment outside the checkout.
 installs:
