@@ -14,10 +14,11 @@ from benchmarks import ours, pipelines, workloads
 from benchmarks.harness import Benchmark, Options, Row, Setup, Table
 from benchmarks.harness.gate import COUNTS
 from purescale.comm import Backend
-from purescale.comm.transports import simulated
+from purescale.comm.transports import scheduler, simulated
 from purescale.trees.private import OperatorMode, never_compile
 
 WARMUP = 3
+SIMULATOR = scheduler.__file__, simulated.__file__
 COPIES = {"copy_", "_to_copy", "clone", "cat", "stack", "_chunk_cat", "_foreach_copy_"}
 
 
@@ -59,7 +60,7 @@ def _count_on_rank(backend: Backend, setup: Setup) -> Counter[str]:
     step, found = setup(backend), Counter[str]()
 
     def count_call(frame: FrameType, event: str, _: Any) -> None:
-        found["Python calls"] += event == "call" and frame.f_code.co_filename != simulated.__file__
+        found["Python calls"] += event == "call" and frame.f_code.co_filename not in SIMULATOR
 
     never_compile(count_call)
     for number in range(WARMUP):

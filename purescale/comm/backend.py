@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, overload
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from purescale.comm import collectives, pickling
@@ -173,9 +174,11 @@ class Backend:
         lengths = [] if even or not wait or not x.ndim else collectives.uneven_lengths(self.group, len(rows))
         if not lengths:
             return self._along_dim("all_gather", rows, dim, wait)
-        padded = torch.cat([rows, rows.new_zeros(max(lengths) - len(rows), *rows.shape[1:])])
-        parts = self._along_dim("all_gather", padded, dim, wait).chunk(self.size, dim)
-        return torch.cat([part.narrow(dim, 0, n) for part, n in zip(parts, lengths, strict=True)], dim)
+        # torch.cat would refuse float16 under a CPU's autocast, here and as the derivative of a split.
+        longest = max(lengths)
+        padded = F.pad(rows, [0, 0] * (rows.ndim - 1) + [0, longest - len(rows)])
+        kept = [torch.arange(n, device=x.device) + rank * longest for rank, n in enumerate(lengths)]
+        return self._along_dim("all_gather", padded, dim, wait).index_select(dim, torch.cat(kept))
 
     @overload
     def reduce_scatter(self, x: Tensor, *, dim: int = ..., wait: Literal[True] = ...) -> Tensor: ...
@@ -256,8 +259,7 @@ class Backend:
     @needs_peers
     def barrier(self) -> None:
         """Return once every rank's host has come this far. It does not wait for a GPU."""
-        with untransformed():
-            self.group.all_reduce(torch.zeros(1, dtype=torch.float64, device="cpu"), label="barrier").wait()
+        collectives.vote(self.group, [0], "sum", "barrier")
 
     @needs_peers
     def stop_requested(self) -> bool:

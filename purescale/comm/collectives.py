@@ -55,10 +55,16 @@ def uneven_lengths(group: Group, length: int) -> list[int]:
     """Every rank's `length`, or none if they are all equal. No device is waited for."""
     if (scope := LOSS_SCOPE.get()) is not None:
         group = scope.among(group)
+    most, minus_fewest = vote(group, [length, -length], "max", "lengths for all_gather")
+    return all_gather_json(group, length) if most + minus_fewest else []
+
+
+def vote(group: Group, numbers: Sequence[int], op: str, label: str) -> list[int]:
+    """An all-reduce between the hosts. A sum is in float64, where it also checks the calls to NCCL."""
     with untransformed():
-        extremes = torch.tensor([length, -length], device="cpu")
-        group.all_reduce(extremes, "max", label="lengths for all_gather").wait()
-        return all_gather_json(group, length) if sum(extremes.tolist()) else []
+        votes = torch.tensor(numbers, dtype=torch.float64 if op == "sum" else torch.int64, device="cpu")
+        group.all_reduce(votes, op, label=label).wait()
+        return list(map(int, votes.tolist()))
 
 
 def fresh(x: Tensor) -> Tensor:

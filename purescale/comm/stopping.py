@@ -4,10 +4,8 @@ import signal
 import threading
 from typing import Any
 
-import torch
-
+from purescale.comm.collectives import vote
 from purescale.comm.group import Group
-from purescale.trees.private import untransformed
 
 
 class StopRequest:
@@ -25,10 +23,7 @@ class StopRequest:
         if not self._is_listening and threading.current_thread() is threading.main_thread():
             self._listen()
         if group not in self._news:
-            with untransformed():
-                votes = torch.tensor([float(self.has_signal)], dtype=torch.float64, device="cpu")
-                group.all_reduce(votes, label="stop").wait()
-                return bool(votes)
+            return any(vote(group, [self.has_signal], "sum", "stop"))
         return self._news.pop(group)
 
     def _listen(self) -> None:

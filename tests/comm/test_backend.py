@@ -39,6 +39,20 @@ def test_host_calls_work_under_transforms():
     assert simulate(lambda backend: torch.func.grad(loss)(torch.ones(()), backend)) == [3, 3]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_uneven_all_gather_keeps_its_type_under_autocast(dtype):
+    def run(backend):
+        x = torch.full((1 + backend.rank,), backend.rank + 1, dtype=dtype, requires_grad=True)
+        with torch.autocast("cpu", torch.bfloat16):
+            (whole := backend.all_gather(x)).square().sum().backward()
+        return whole.dtype, whole.tolist(), x.grad.tolist()
+
+    assert simulate(run) == [(dtype, [1, 2, 2], [4]), (dtype, [1, 2, 2], [8, 8])]
+    assert (
+        ps.dry_run(torch.autocast("cpu")(lambda b: b.all_gather(X.to(dtype)).dtype), ranks=2).result == dtype
+    )
+
+
 def test_a_sent_tensor_may_be_changed_at_once():
     def run(backend):
         x = torch.full((2, 3), float(backend.rank)).T

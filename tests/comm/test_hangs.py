@@ -1,6 +1,9 @@
 """A hang names its cause."""
 
+import gc
 import re
+import sys
+import threading
 import time
 
 import pytest
@@ -8,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 import purescale as ps
+from purescale.collector import collector_paused
 from purescale.comm.group import Call, Group
+from purescale.comm.transports.heartbeats import Heartbeat, explain_hang, place_of
 from purescale.comm.transports.history import MODULUS, CallHistory, first_mismatch
-from purescale.comm.transports.watchdog import Whereabouts, _explanation
 from tests.comm.test_launching import eventually
 
 X = torch.ones(4)
@@ -52,15 +56,41 @@ def test_a_hang_names_the_missing_rank_the_lines_and_the_calls_that_differ(tmp_p
 
 
 def test_ranks_at_one_place_share_a_line_and_a_silent_one_is_missing():
-    everyone = [Whereabouts(time.time(), 590, "in barrier", "train.py:9", "", [])] * 1024
-    everyone[700] = Whereabouts(time.time() - 600, 0, "in barrier", "train.py:9", "its frames", [])
-    assert _explanation(everyone, 600).splitlines() == [
+    everyone = [Heartbeat(time.time(), 590, "in barrier", "train.py:9", "", [])] * 1024
+    everyone[700] = Heartbeat(time.time() - 600, 0, "in barrier", "train.py:9", "its frames", [])
+    assert explain_hang(everyone, 600).splitlines() == [
         "Missing: rank 700.",
         "  ranks 0-699, 701-1023: at train.py:9, waiting in barrier",
         "  rank 700: silent (ended, stopped, or holding the GIL), last seen at train.py:9",
         "The stack of rank 700:",
         "its frames",
     ]
+
+
+@pytest.mark.parametrize("rank_has_paused", [False, True])
+def test_no_garbage_is_collected_while_a_ranks_frames_are_read(rank_has_paused, monkeypatch):
+    """In Python 3.11 that can deadlock. The rank's own pause may end at any moment."""
+    pause, current_frames, collections = collector_paused(), sys._current_frames, []
+
+    def allocating():
+        if rank_has_paused:
+            pause.__exit__(None, None, None)
+        before = gc.get_stats()[0]["collections"]
+        garbage = [[] for _ in range(10 * gc.get_threshold()[0])]
+        collections.append(gc.get_stats()[0]["collections"] - before)
+        return garbage and current_frames()
+
+    monkeypatch.setattr(sys, "_current_frames", allocating)
+    was_enabled = gc.isenabled()
+    gc.enable()
+    if rank_has_paused:
+        pause.__enter__()
+    line, _ = place_of(threading.get_ident())
+    is_enabled = gc.isenabled()
+    if not was_enabled:
+        gc.disable()
+    assert (collections, is_enabled) == ([0], True)
+    assert "test_hangs.py" in line
 
 
 @pytest.mark.parametrize(

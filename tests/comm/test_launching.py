@@ -142,13 +142,14 @@ def test_each_rank_that_ends_renews_the_grace_of_the_rest(monkeypatch):
 
     def next_end(*_):
         clock[0] += 0.75 * processes._GRACE_SECONDS
-        pipes[0][1].send((ends.popleft(), signal.SIGKILL))
+        pipes[0][1].send((ends.popleft(), -signal.SIGKILL))
         return [control]
 
+    pipes[0][1].send(dict.fromkeys(ends, os.getpid()))
     monkeypatch.setattr(processes, "wait", next_end)
     monkeypatch.setattr(processes, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     with pytest.raises(ps.CollectiveError, match="rank 0 was killed"):
-        processes._collect(control, lines, 600)
+        processes._collect(control, lines)
     assert not ends
 
 

@@ -26,6 +26,12 @@ def test_all_ranks_stop_after_one_step_with_no_call_for_it(plan):
     assert ps.launch(run, ranks=ranks, engine="simulated") == [[False, True, True]] * ranks
 
 
+def test_a_dry_run_leaves_the_callers_sigterm_alone():
+    before = signal.getsignal(signal.SIGTERM)
+    assert ps.dry_run(lambda backend: backend.stop_requested(), ranks=2).result is False
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
 def test_sigterm_reaches_all_ranks_and_the_users_handler_with_no_gradient_call():
     def run(backend):
         seen = []

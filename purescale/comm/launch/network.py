@@ -1,6 +1,5 @@
 """Where ranks listen: each on the one address by which it reaches the others, and nowhere else."""
 
-import ctypes
 import errno
 import os
 import resource
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from ipaddress import ip_address
 
+import psutil
 import torch.distributed as dist
 
 from purescale.comm.group import CollectiveError
@@ -173,16 +173,5 @@ def _address_towards(host: str) -> str:
 
 
 def _interfaces() -> dict[str, str]:
-    """The interface of each of this host's addresses, as gloo names it. Python has no call for that."""
-    libc, first, text = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.create_string_buffer(128)
-    libc.getifaddrs(ctypes.byref(first))  # If it fails, the list stays empty.
-    found: dict[str, str] = {}
-    place, flag = first.value, socket.NI_NUMERICHOST
-    while place:
-        place, name, _flags, address = (ctypes.c_void_p * 4).from_address(place)  # of a struct ifaddrs
-        # The sizes of an IPv4 and an IPv6 address. The call fails for any other family.
-        for size in (16, 28) if address else ():
-            if name and not libc.getnameinfo(ctypes.c_void_p(address), size, text, len(text), None, 0, flag):
-                found.setdefault(text.value.decode().partition("%")[0], os.fsdecode(ctypes.string_at(name)))
-    libc.freeifaddrs(first)
-    return found
+    """The interface of each of this host's addresses."""
+    return {x.address.partition("%")[0]: name for name, own in psutil.net_if_addrs().items() for x in own}

@@ -1,6 +1,7 @@
 """The caller's side of a launch on real processes."""
 
 import json
+import math
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from subprocess import Popen
 from typing import Any
 
+import psutil
 import torch
 
 from purescale.comm.devices import cores_for_each
@@ -58,8 +60,8 @@ def run_processes(
     with ExitStack() as stack:
         stores = [serve_store(LOOPBACK, 0, options.patience)]
         stack.callback(stores.clear)  # or a traceback would keep its port open
-        pipes = (map(stack.enter_context, Pipe()) for _ in range(1 + len(devices)))
-        (control, *lines), ends = zip(*pipes, strict=True)
+        pairs = (map(stack.enter_context, Pipe()) for _ in range(1 + len(devices)))
+        (control, *pipes), ends = zip(*pairs, strict=True)
         far = [end.fileno() for end in ends]
         start = json.dumps([far[0], os.getpid(), list(map(str, sys.path)), sys.argv])
         print(end="", flush=True)  # so that the caller's output stays ahead of the ranks'
@@ -73,7 +75,7 @@ def run_processes(
             dtype = torch.get_default_dtype()
             control.send(LaunchRequest(work, devices, seeds, dtype, options, stores[0].port, far[1:]))
         del work
-        outcomes = _collect(control, lines, options.timeout)
+        outcomes = _collect(control, pipes)
     return [loads(outcomes.pop(rank).value, "cpu") for rank in range(len(devices))]
 
 
@@ -105,40 +107,30 @@ def _forwarding_sigterm(supervisor: "Popen[bytes]") -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _collect(control: Connection, lines: list[Connection], timeout: float) -> dict[int, RankOutcome]:
+def _collect(control: Connection, pipes: list[Connection]) -> dict[int, RankOutcome]:
     """Each rank's outcome, once all have ended well. Otherwise raise the failure that caused the others."""
     outcomes: dict[int, RankOutcome] = {}  # in order of arrival
-    running = set(range(len(lines)))
-    stopped: dict[int, float] = {}
-    unread = {line: rank for rank, line in enumerate(lines)}
-    deadline = float("inf")
+    unread = {pipe: rank for rank, pipe in enumerate(pipes)}
+    running, deadline = _receive(control), math.inf
     while running and time.monotonic() < deadline:
         ready = wait([*unread, control], 0.1)
         # A rank's outcome comes before the news of its end, and is read first.
-        for line in [line for line in unread if line in ready or line.poll()]:
-            rank = unread.pop(line)
+        for pipe in list(filter(Connection.poll, unread)):
+            rank = unread.pop(pipe)
             with suppress(EOFError, OSError):
-                outcomes[rank] = line.recv()
+                outcomes[rank] = pipe.recv()
         if control in ready:
-            try:
-                rank, status = control.recv()
-            except (EOFError, OSError):
-                raise CollectiveError("The process that starts the ranks ended: see its output.") from None
-            stopped.pop(rank, None)
-            if os.WIFSTOPPED(status):
-                stopped[rank] = time.monotonic()
-            elif not os.WIFCONTINUED(status):
-                running.remove(rank)
-                deadline = float("inf")
-                outcomes.setdefault(rank, RankOutcome(b"", _describe_exit(rank, status)))
-        failed = any(outcome.failure for outcome in outcomes.values())
-        for rank, since in stopped.items():
-            if failed or time.monotonic() - since > timeout:
+            rank, code = _receive(control)
+            running.pop(rank, None)
+            outcomes.setdefault(rank, RankOutcome(b"", _describe_exit(rank, code)))
+            deadline = math.inf
+        if any(outcome.failure for outcome in outcomes.values()):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            for rank in [rank for rank, pid in running.items() if _is_stopped(pid)]:
+                del running[rank]
                 outcomes[rank] = RankOutcome(b"", f"rank {rank} was stopped, and did not continue.")
-        if failed:
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS * bool(running - set(stopped)))
     if failures := [outcome for outcome in outcomes.values() if outcome.failure]:
-        first = min(failures, key=lambda outcome: outcome.echo)
+        first = min(failures, key=lambda outcome: outcome.distance)
         cause = None
         with suppress(Exception):
             cause = loads(first.value, "cpu")
@@ -146,8 +138,20 @@ def _collect(control: Connection, lines: list[Connection], timeout: float) -> di
     return outcomes
 
 
-def _describe_exit(rank: int, status: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
+def _receive(control: Connection) -> Any:
+    try:
+        return control.recv()
+    except (EOFError, OSError):
+        raise CollectiveError("The process that starts the ranks ended: see its output.") from None
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    return False
+
+
+def _describe_exit(rank: int, code: int) -> str:
     if code >= 0:
         return f"rank {rank} exited with code {code} before its function returned."
     hint = " The system sends that when memory runs out." if -code == signal.SIGKILL else ""

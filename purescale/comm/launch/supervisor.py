@@ -5,14 +5,15 @@ It is a fresh interpreter that has run no tensor code, so forking is safe, which
 
 import gc
 import io
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import get_context
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ class LaunchRequest:
     default_dtype: torch.dtype
     options: Options
     store_port: int
-    lines: list[int]  # for each rank, the descriptor of its connection to the caller
+    pipes: list[int]  # for each rank, the descriptor of its connection to the caller
 
 
 class RankOutcome(NamedTuple):
@@ -45,75 +46,64 @@ class RankOutcome(NamedTuple):
 
     value: bytes
     failure: str = ""
-    echo: int = 0  # 0 for a failure of its own, 1 for a failed call, 2 for the mere loss of a peer
+    distance: int = 0  # from the cause: 0 if it is its own, 1 for a failed call, 2 for the loss of a peer
 
 
 def supervise(descriptor: int, caller: int) -> None:
-    """Start the ranks and pass on how each fares, until the caller hangs up or is gone."""
-    control = Connection(descriptor)
-    ranks: dict[int, int] = {}  # by process id
-
-    def signal_ranks(number: int, _: object = None) -> None:
-        for pid in list(ranks):
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-
+    """Start the ranks, and send their ids and then each exit code, until the caller hangs up or is gone."""
+    control, running = Connection(descriptor), dict[int, BaseProcess]()
     try:
         with suppress(EOFError, OSError):
             request: LaunchRequest = control.recv()
             gc.freeze()  # so that the ranks' collectors do not copy every shared page
             gc.enable()
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            forking, gate = multiprocessing.get_context("fork"), os.pipe()
-            for rank, line in enumerate(request.lines):
-                process = forking.Process(target=_live, args=(request, rank, control, gate))
+            for rank, pipe in enumerate(request.pipes):
+                process = get_context("fork").Process(target=_live, args=(request, rank, control))
                 process.start()
-                ranks[process.pid or 0] = rank
-                os.close(line)
-            os.close(gate[1])
+                running[rank] = process
+                os.close(pipe)
             request.work = b""
-            signal.signal(signal.SIGTERM, signal_ranks)
+            control.send({rank: each.pid for rank, each in running.items()})
+            signal.signal(signal.SIGTERM, lambda *_: [each.terminate() for each in running.values()])
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            while ranks and not control.poll(_CHECK_SECONDS) and os.getppid() == caller:
-                while ranks and (news := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-                    pid, status = news
-                    ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
-                    control.send((ranks.pop(pid) if ended else ranks[pid], status))
+            # A process's sentinel would not do, as its children keep that open.
+            while running and not control.poll(_CHECK_SECONDS) and os.getppid() == caller:
+                for rank in [rank for rank, each in running.items() if not each.is_alive()]:
+                    control.send((rank, running.pop(rank).exitcode))
     finally:
-        signal_ranks(signal.SIGKILL)
-        while ranks:
-            os.waitpid(ranks.popitem()[0], 0)
+        for each in running.values():
+            each.kill()
+        for each in running.values():
+            each.join()
     os._exit(0)  # Unloading torch would take longer than a small job.
 
 
-def _live(request: LaunchRequest, rank: int, control: Connection, gate: tuple[int, int]) -> None:
-    # No rank may end before all are forked: starting a process would reap it, and take the news of its end.
-    os.close(gate[1])
-    os.read(gate[0], 1)
+def _live(request: LaunchRequest, rank: int, control: Connection) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     # What a rank printed must not be lost when it is killed for another's failure.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     control.close()
-    for descriptor in gate[0], *request.lines[rank + 1 :]:
+    for descriptor in request.pipes[rank + 1 :]:
         os.close(descriptor)
-    line = Connection(request.lines[rank])
-    os.set_inheritable(line.fileno(), False)
-    threading.Thread(target=_end_with_caller, args=(line,), daemon=True).start()
+    pipe = Connection(request.pipes[rank])
+    os.set_inheritable(pipe.fileno(), False)
+    threading.Thread(target=_end_with_caller, args=(pipe,), daemon=True).start()
     try:
         outcome = RankOutcome(_run(request, rank))
     except BaseException as error:
-        echo = isinstance(error, CollectiveError) + isinstance(error, PeerLost)
-        outcome = RankOutcome(b"", describe_failure(rank, error), echo)
+        distance = isinstance(error, CollectiveError) + isinstance(error, PeerLost)
+        outcome = RankOutcome(b"", describe_failure(rank, error), distance)
         with suppress(Exception):
             outcome = outcome._replace(value=dumps(error))
     with suppress(OSError):
-        line.send(outcome)
+        pipe.send(outcome)
 
 
-def _end_with_caller(line: Connection) -> None:
+def _end_with_caller(pipe: Connection) -> None:
     """For when the supervisor is killed too."""
-    line.poll(None)
+    pipe.poll(None)
     os._exit(1)
 
 

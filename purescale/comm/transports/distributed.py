@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 import weakref
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -13,12 +12,12 @@ import torch.distributed as dist
 
 from purescale.comm.backend import Backend, Engine
 from purescale.comm.collectives import all_gather_json
-from purescale.comm.failure import SIGNATURE_BYTES, PeerLost, abridged, mismatch
+from purescale.comm.failure import SIGNATURE_BYTES, abridged, mismatch
 from purescale.comm.group import Call, CollectiveError, Group, Wait
 from purescale.comm.transports.gloo import GlooTransport
 from purescale.comm.transports.history import MODULUS, CallHistory, first_mismatch
 from purescale.comm.transports.nccl import NcclTransport
-from purescale.comm.transports.shared_memory.meeting import over_shared_memory
+from purescale.comm.transports.shared_memory.rendezvous import over_shared_memory
 from purescale.comm.transports.shared_memory.rings import RingTransport
 from purescale.comm.transports.watchdog import Watchdog
 from purescale.trees.private import untransformed
@@ -61,22 +60,15 @@ class World:
     """This process among those of torch's default process group. Its groups share its transports."""
 
     def __init__(self, device: torch.device, options: Options, *, owns_default_group: bool) -> None:
-        self.device, self.options = device, options
-        self._rank, everyone, patience = (
-            dist.get_rank(),
-            tuple(range(dist.get_world_size())),
-            options.patience,
-        )
+        self.device = device
+        self._rank, everyone = dist.get_rank(), tuple(range(dist.get_world_size()))
+        patience = options.patience
         # A gloo group costs a socket for each peer. Our tags keep our transfers apart from a user's own.
         of_all: Any = dist.group.WORLD if owns_default_group else dist.new_group(None, patience, "gloo")
         self._store = of_all.get_group_store()
         self.history, self.gloo = CallHistory(), GlooTransport(of_all, patience.total_seconds())
-        self.watchdog = Watchdog(
-            self._store, self._rank, len(everyone), options.timeout, self.history, self.gloo
-        )
+        self.watchdog = Watchdog(self._store, options.timeout, self.history, self.gloo)
         weakref.finalize(self, self.watchdog.stop)
-        # gloo forgets a transfer whose handle is dropped, so calls are kept until they are waited for.
-        self.unwaited: dict[Wait, None] = {}
         self.rings: RingTransport | None = None
         self.nccl: NcclTransport | None = None
         self._groups: list[DistributedGroup] = []
@@ -111,7 +103,7 @@ class World:
     def check(self, call: Call) -> None:
         """Under `check_calls`, a rank and its peers in a call first tell each other what they called.
 
-        All groups share one line, so it also catches ranks that use their groups in different orders.
+        All groups share one tag, so it also catches ranks that use their groups in different orders.
         """
         if self._checked_calls is None:
             return
@@ -124,39 +116,16 @@ class World:
             [(peer, torch.frombuffer(note, dtype=torch.uint8), _CHECKING_TAG) for peer, note in side.items()]
             for side in (notes, answers)
         )
-        self.watched(call, self.gloo.transfer(f"call {number}, {call}", sends, recvs))()
+        self.watchdog.watched(call, self.gloo.transfer(f"call {number}, {call}", sends, recvs))()
         for peer, answer in answers.items():
             if answer != notes[peer]:
                 difference = mismatch(peer, answer.decode(errors="replace").rstrip(), self._rank, texts[peer])
                 raise CollectiveError(f"{difference} It is call {number} of rank {self._rank}.")
 
-    def watched(self, call: Call, finish: Wait) -> Wait:
-        """`finish`, in sight of the watchdog. If it fails long after the call began, it says who is where."""
-        watchdog, self.unwaited[finish] = self.watchdog, None
-        began = watchdog.last_call_at = time.monotonic()
-
-        def wait() -> None:
-            watchdog.waits_in = call
-            try:
-                finish()
-            except CollectiveError as error:
-                if isinstance(error, PeerLost) and (
-                    cause := watchdog.known_mismatch(time.monotonic() - began)
-                ):
-                    raise CollectiveError(cause) from None
-                if time.monotonic() - began < self.options.timeout / 2:
-                    raise
-                raise type(error)(f"{error}\n{watchdog.explain_failure()}".rstrip()) from error.__cause__
-            finally:
-                watchdog.waits_in, watchdog.last_call_at = None, time.monotonic()
-                self.unwaited.pop(finish, None)
-
-        return wait
-
     def finish(self) -> None:
         """Complete the calls that nobody waited for, since peers may depend on them, and the checks."""
-        while self.unwaited:
-            self.unwaited.popitem()[0]()
+        while self.watchdog.unwaited:
+            self.watchdog.unwaited.popitem()[0]()
         self.backend.checks.require()
         if self.nccl:  # The last rank to end compares the calls since the last vote.
             self.watchdog.publish()
@@ -204,18 +173,21 @@ class DistributedGroup(Group):
         term = world.history.note(call)
         if not x.is_cpu and world.nccl:
             self.balance = (self.balance + term) % MODULUS
-            return world.watched(call, world.nccl.start(call))
-        if not x.is_cpu:
-            return world.watched(call, call.start_on_copies(self.host.start, device="cpu"))
-        if world.nccl and (call.kind, call.op, x.dtype) == ("all_reduce", "sum", torch.float64):
+            finish = world.nccl.start(call)
+        elif not x.is_cpu:
+            finish = call.start_on_copies(self.host.start, device="cpu")
+        elif world.nccl and (call.kind, call.op, x.dtype) == ("all_reduce", "sum", torch.float64):
             return self._start_with_balance(call)
-        return world.watched(call, self.host.start(call))
+        else:
+            finish = self.host.start(call)
+        return world.watchdog.watched(call, finish)
 
     def _start_with_balance(self, call: Call) -> Wait:
         with untransformed():
             own = call.input.new_tensor([sum(part.balance for part in self.parts)])
             table = torch.cat([call.input, own])
-        wait_for_sums = self._world.watched(call, self.host.start(replace(call, input=table, output=table)))
+        longer = replace(call, input=table, output=table)
+        wait_for_sums = self._world.watchdog.watched(call, self.host.start(longer))
 
         def wait() -> None:
             wait_for_sums()

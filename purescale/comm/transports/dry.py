@@ -7,7 +7,6 @@ pipeline, that pipeline's other ranks run too, as threads that take turns. Each 
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import reduce
-from threading import Condition, Thread
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,9 @@ from torch import Tensor
 
 from purescale.comm.backend import Backend, Engine, RecordedCall
 from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait
-from purescale.comm.private import own_fake_device_guard
-from purescale.comm.transports.simulated import start_of
+from purescale.comm.transports.scheduler import Scheduler
+from purescale.comm.transports.simulated import recorded
 from purescale.trees.dry import SMALL_BYTES, has_values, lose_values
-from purescale.trees.generators import ambient_generators, forked
 from purescale.trees.private import unwatched
 
 Mail = dict[tuple[int, int, int], Tensor | None]
@@ -31,81 +29,53 @@ class _Over(BaseException):
 
 
 class DryWorld:
-    """Runs `fn` as one rank, on the calling thread."""
+    """Runs `fn` as one rank."""
 
     def __init__(self, fn: Callable[[Backend], Any], size: int) -> None:
         self._fn, self._everyone = fn, tuple(range(size))
-        self._turn = Condition()  # The rank that runs holds it.
-        self._threads: list[Thread] = []
-        self._awaited: dict[int, Callable[[], object]] = {}
+        self._scheduler = Scheduler(torch.device("cpu"))
         self._ending: BaseException | None = None
-        self._generators = ambient_generators(torch.device("cpu"))
-        self._first_states = [generator.get_state() for generator in self._generators]
         self.pipeline: tuple[int, ...] = ()
         self.in_pipeline: set[int] = set()
         """The ranks that have come to it. Until then each is on its own, as the first one was."""
         self.mail: dict[tuple[int, ...], Mail] = defaultdict(dict)
 
     def run(self, rank: int) -> Any:
-        try:
-            with self._turn, forked(self._generators):
-                try:
-                    return self._live(rank)
-                finally:
-                    self._end(_Over())
-        finally:
-            for thread in self._threads:
-                thread.join()
+        self._first = rank
+        self._scheduler.add(rank, self._live)
+        self._scheduler.run(self._fail)
+        if self._ending and not isinstance(self._ending, _Over):
+            raise self._ending
+        return self._result
 
     def join_pipeline(self, me: int, ranks: tuple[int, ...]) -> None:
         if not self.pipeline:
             self.pipeline = ranks
-            own_fake_device_guard()
             for rank in set(ranks) - {me}:
-                self._awaited[rank] = lambda: True
-                self._threads.append(Thread(target=self._live_as_peer, args=[rank], daemon=True))
-                self._threads[-1].start()
+                self._scheduler.add(rank, self._live)
         if ranks != self.pipeline:
             raise ValueError("A dry run's pipelines must lie on the same ranks: make one run for each mesh.")
         self.in_pipeline.add(me)
 
-    def _live(self, rank: int) -> Any:
-        for generator, state in zip(self._generators, self._first_states, strict=True):
-            generator.set_state(state)
-        record: list[RecordedCall] = []
-        engine = Engine(torch.device("cpu"), lambda ranks: _DryGroup(ranks, rank, self, record), record)
-        return self._fn(Backend(engine, self._everyone))
-
-    def _live_as_peer(self, rank: int) -> None:
-        with self._turn:
-            try:
-                self.wait(rank, lambda: True)
-                self._live(rank)
-            except BaseException as error:
-                if self._ending is None:
-                    error.add_note(f"That was on rank {rank}, which is in the same pipeline.")
-                self._end(error)
-            self._turn.notify_all()
-
-    def wait(self, me: int, is_ready: Callable[[], object]) -> None:
-        self._awaited[me] = is_ready
-        if not is_ready():
-            self._turn.notify_all()
-        while self._ending is None and not is_ready():
-            if any(other() for other in self._awaited.values()):
-                with unwatched(), forked(self._generators):  # Each rank has its own draws.
-                    self._turn.wait()
-            else:
-                self._end(
-                    CollectiveError(f"Deadlock: ranks {sorted(self._awaited)} wait, and none can go on.")
-                )
-        del self._awaited[me]
-        if self._ending is not None:
+    def wait(self, me: int, condition: Callable[[], object]) -> None:
+        self._scheduler.wait(me, lambda: self._ending or condition())
+        if self._ending:
             raise self._ending
 
-    def _end(self, reason: BaseException) -> None:
-        self._ending = self._ending or reason
-        self._turn.notify_all()
+    def _live(self, rank: int) -> None:
+        record: list[RecordedCall] = []
+        engine = Engine(torch.device("cpu"), lambda ranks: _DryGroup(ranks, rank, self, record), record)
+        try:
+            result = None if self._ending else self._fn(Backend(engine, self._everyone))
+            if rank == self._first:
+                self._result, self._ending = result, _Over()
+        except BaseException as error:
+            if not self._ending and rank != self._first:
+                error.add_note(f"That was on rank {rank}, which is in the same pipeline.")
+            self._ending = self._ending or error
+
+    def _fail(self, reason: str) -> None:
+        self._ending = CollectiveError(f"{reason} Ranks {sorted(self._scheduler.waiting)} are waiting.")
 
 
 class _DryGroup(Group):
@@ -121,7 +91,6 @@ class _DryGroup(Group):
     def start(self, call: Call) -> Wait:
         if self._is_alone and self._me in self._world.in_pipeline:
             self._meet_pipeline()
-        self._record.append(event := start_of(call))
         sends, recvs = call.uneven or ([(peer, call.input) for peer in self._running],) * 2
         arrivals = []
         with unwatched():
@@ -135,10 +104,9 @@ class _DryGroup(Group):
             arrivals.append(((peer, self.rank, self._expected[peer]), x))
 
         def wait() -> None:
-            self._record.append(event._replace(phase="wait", bytes=0))
             self._world.wait(self._me, lambda: all(place in self._mail for place, _ in arrivals))
             values = [(value, x) for place, x in arrivals if (value := self._mail.pop(place)) is not None]
-            with unwatched():
+            with unwatched(), torch.autocast("cpu", enabled=False):
                 for value, x in values if call.uneven else ():
                     x.copy_(value)
                 if not call.uneven and len(values) == len(arrivals):
@@ -146,7 +114,7 @@ class _DryGroup(Group):
                 for x in call.memory()[1]:
                     lose_values(x)
 
-        return wait
+        return recorded(self._record, call, wait)
 
     def _combine(self, call: Call, values: Tensor) -> None:
         """End a collective, given the input of each rank that runs."""

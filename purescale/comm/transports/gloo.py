@@ -71,15 +71,13 @@ class GlooTransport:
 
     def _post(self, call: Call, counts: Counter[tuple[object, ...]], number: int = 0) -> Wait:
         def tagged(way: str, peer: int, x: Tensor) -> tuple[int, Tensor, int]:
-            counts[line := (call.group.name, way, peer)] += 1
-            tag = zlib.crc32(f"{number} {counts[line]} {call.signature(x)}".encode()) >> 1
+            counts[sequence := (call.group.name, way, peer)] += 1
+            tag = zlib.crc32(f"{number} {counts[sequence]} {call.signature(x)}".encode()) >> 1
             return call.group.ranks[peer], x, tag
 
         outgoing, incoming = call.transfers()
-        sends, recvs = (
-            [tagged("to", *each) for each in outgoing],
-            [tagged("from", *each) for each in incoming],
-        )
+        sends = [tagged("to", *each) for each in outgoing]
+        recvs = [tagged("from", *each) for each in incoming]
         if not call.op:
             return self.transfer(call, sends, recvs)
         own = call.own
@@ -90,7 +88,7 @@ class GlooTransport:
 
         def wait() -> None:
             wait_for_transfers()
-            combine(call.op, [x for _, x, _ in recvs], call.group.rank, own, call.output)
+            combine(call, [x for _, x, _ in recvs], own, call.output)
 
         return wait
 

@@ -13,12 +13,12 @@ _REMEMBERED = 256
 
 
 class PastCall(NamedTuple):
-    line: str
+    sequence: str
     """A group's collectives, or its transfers from one rank to another. Its ranks must agree on all."""
     number: int
     signature: str
     checksum: int
-    """Of the line's calls so far."""
+    """Of the sequence's calls so far."""
 
 
 class CallHistory:
@@ -42,10 +42,10 @@ class CallHistory:
     def calls(self) -> list[PastCall]:
         return [*self._recent, *self._last.values()]
 
-    def _add(self, line: str, signature: str) -> int:
-        _, number, _, checksum = self._last.get(line, (line, 0, "", 0))
+    def _add(self, sequence: str, signature: str) -> int:
+        _, number, _, checksum = self._last.get(sequence, (sequence, 0, "", 0))
         checksum = zlib.crc32(signature.encode(), checksum)
-        self._last[line] = past = PastCall(line, number + 1, signature, checksum)
+        self._last[sequence] = past = PastCall(sequence, number + 1, signature, checksum)
         self._recent.append(past)
         return checksum
 

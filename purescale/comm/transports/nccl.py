@@ -36,10 +36,8 @@ class NcclTransport:
     def start(self, call: Call) -> Wait:
         if call.op and call.input.dtype == torch.int16:
             return call.start_on_copies(self.start, dtype=torch.int32)  # NCCL has no 16-bit integers.
-        works, starter = (
-            _launch(call, *self._route(call)),
-            torch.accelerator.current_stream(call.input.device),
-        )
+        works = _launch(call, *self._route(call))
+        starter = torch.accelerator.current_stream(call.input.device)
 
         def wait() -> None:
             for work in works:

@@ -18,14 +18,13 @@ _TREE_BYTES = 1 << 16
 _BRANCHES = 4
 
 
-def combine(op: str, arrived: Sequence[Tensor], rank: int, own: Tensor, out: Tensor) -> None:
+def combine(call: Call, arrived: Sequence[Tensor], own: Tensor, out: Tensor) -> None:
     """Reduce the peers' values and `own` into `out`, which may be `own`. Spoils `arrived[0]`."""
-    values = [*arrived[:rank], own, *arrived[rank:]]
-    total, *middle, last = values
+    total, *middle, last = *arrived[: call.group.rank], own, *arrived[call.group.rank :]
     with writing_to(out):
         for value in middle:
-            total = COMBINE[op](total, value, out=arrived[0])
-        COMBINE[op](total, last, out=out)
+            total = COMBINE[call.op](total, value, out=arrived[0])
+        COMBINE[call.op](total, last, out=out)
 
 
 def rounds(call: Call, piece_bytes: int | None = None) -> list[Call]:

@@ -6,10 +6,9 @@ a call ends once its peers, and theirs in turn, all have their side of it at the
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import starmap
-from queue import SimpleQueue
-from threading import Thread, current_thread
+from threading import current_thread
 from typing import Any, TypeVar
 
 import optree
@@ -20,12 +19,8 @@ from purescale.comm.backend import Backend, Engine, RecordedCall
 from purescale.comm.devices import make_current
 from purescale.comm.failure import describe_failure, mismatch
 from purescale.comm.group import COMBINE, Call, CollectiveError, Group, Wait, as_bytes
-from purescale.comm.private import (
-    global_modes,
-    own_fake_device_guard,
-    set_global_modes,
-    shared_forward_ad_level,
-)
+from purescale.comm.private import shared_forward_ad_level
+from purescale.comm.transports.scheduler import Scheduler
 from purescale.trees.generators import ambient_generators
 
 T = TypeVar("T")
@@ -34,10 +29,9 @@ POISON = 0xFF  # NaN in every floating type, -1 in signed integers
 
 def simulate(fn: Callable[[Backend], T], seeds: Sequence[int], device: torch.device) -> list[T]:
     """Run `fn` on one simulated rank for each seed."""
-    simulation = _Simulation(fn, len(seeds), device)
-    own_fake_device_guard()
+    simulation = _Simulation(fn, seeds, device)
     with shared_forward_ad_level():
-        simulation.run(seeds)
+        simulation.scheduler.run(simulation.stuck)
     for rank, error in simulation.errors.items():
         raise CollectiveError(describe_failure(rank, error)) from error
     if not simulation.has_raised and any(simulation.queues):
@@ -91,80 +85,36 @@ class _InFlight:
 
 
 class _Simulation:
-    """Runs one rank at a time, each with random generators of its own, until it ends or must wait."""
+    """The ranks' queues of calls, and how each rank has ended."""
 
-    def __init__(self, fn: Callable[[Backend], Any], size: int, device: torch.device) -> None:
-        self._device, self._everyone = device, tuple(range(size))
+    def __init__(self, fn: Callable[[Backend], Any], seeds: Sequence[int], device: torch.device) -> None:
+        self._fn, self._seeds, self._device = fn, seeds, device
+        self._everyone = tuple(range(len(seeds)))
         self.queues = [deque[_InFlight]() for _ in self._everyone]
         self.results: dict[int, Any] = {}
         self.errors: dict[int, BaseException] = {}  # by rank, first to last
         self.has_raised = False
         self._failure = ""
-        self._asleep: dict[int, _InFlight] = {}
-        self._threads = [Thread(target=self._live, args=(fn, rank), daemon=True) for rank in self._everyone]
-        self._go = [SimpleQueue[None]() for _ in self._everyone]
-        self._yielded = SimpleQueue[None]()
+        self.scheduler = Scheduler(device)
+        for rank in self._everyone:
+            self.scheduler.add(rank, self._live)
 
-    def run(self, seeds: Sequence[int]) -> None:
-        # Generators are swapped on this thread, where no rank's torch.func transform or mode applies.
-        generators = ambient_generators(self._device)
-        states: dict[int, list[Any]] = {}
-
-        def get_states() -> list[Any]:
-            return [global_modes(), *(generator.get_state() for generator in generators)]
-
-        def set_states(states: list[Any]) -> None:
-            set_global_modes(states[0])
-            for generator, state in zip(generators, states[1:], strict=True):
-                generator.set_state(state)
-
-        def run_until_it_yields(rank: int) -> None:
-            if self._asleep.pop(rank, None):
-                set_states(states[rank])
-                self._go[rank].put(None)
-            else:
-                set_global_modes(callers[0])
-                for generator in generators:
-                    generator.seed(seeds[rank])
-                self._threads[rank].start()
-            self._yielded.get()
-            states[rank] = get_states()
-
-        callers = get_states()
-        try:
-            ready = list(self._everyone)
-            while ready:
-                for rank in ready:
-                    run_until_it_yields(rank)
-                ready = sorted(rank for rank, call in self._asleep.items() if call.arrived is not None)
-                if self._asleep and (self._failure or not ready):
-                    self.stuck("Deadlock: no rank can go on.")
-                    ready = sorted(self._asleep)
-            for thread in self._threads:
-                thread.join()
-        except BaseException:
-            self.stuck("The simulation was interrupted.")
-            for go in self._go:
-                go.put(None)
-            raise
-        finally:
-            set_states(callers)
-
-    def _live(self, fn: Callable[[Backend], Any], rank: int) -> None:
+    def _live(self, rank: int) -> None:
         record: list[RecordedCall] = []
         engine = Engine(self._device, lambda ranks: _SimulatedGroup(ranks, rank, self, record), record)
         try:
             make_current(self._device)
+            for generator in ambient_generators(self._device):
+                generator.seed(self._seeds[rank])
             # A GPU's backward would otherwise run on one thread for all ranks, and block it in a collective.
             with torch.autograd.set_multithreading_enabled(False):
-                result = fn(Backend(engine, self._everyone))
+                result = self._fn(Backend(engine, self._everyone))
             length = len(record)
             engine.checks.require()
             del record[length:]  # It is of the function's own calls.
             self.results[rank] = result if self._device.type == "cpu" else _on_host(result)
         except BaseException as error:
             self.errors[rank] = error
-        self._yielded.put(None)
 
     def post(self, rank: int, pending: _InFlight) -> None:
         self.queues[rank].append(pending)
@@ -222,15 +172,13 @@ class _Simulation:
 
     def wait(self, rank: int, pending: _InFlight) -> None:
         if pending.arrived is None and not self._failure:
-            if self._device.type == "cuda" and current_thread() is not self._threads[rank]:
+            if self._device.type == "cuda" and current_thread() is not self.scheduler.threads[rank]:
                 raise CollectiveError(
                     f"Simulated rank {rank} waits for its peers on autograd's thread for the GPU, which they "
                     "need too. torch.inference_mode(False) turns that thread on: inside it, run backward "
                     "under torch.autograd.set_multithreading_enabled(False)."
                 )
-            self._asleep[rank] = pending
-            self._yielded.put(None)
-            self._go[rank].get()
+            self.scheduler.wait(rank, lambda: pending.arrived is not None or self._failure)
         if not pending.is_untouched():
             self._fail(f"rank {rank} wrote to a tensor of {pending.call} before waiting for it.")
         elif pending.arrived is not None:
@@ -260,18 +208,19 @@ class _SimulatedGroup(Group):
         self._me, self._world, self._record = me, world, record
 
     def start(self, call: Call) -> Wait:
-        self._record.append(event := start_of(call))
         self._world.post(self._me, pending := _InFlight(call))
-
-        def wait() -> None:
-            self._record.append(event._replace(phase="wait", bytes=0))
-            self._world.wait(self._me, pending)
-
-        return wait
+        return recorded(self._record, call, partial(self._world.wait, self._me, pending))
 
 
-def start_of(call: Call) -> RecordedCall:
-    return RecordedCall("start", call.kind, call.label, call.group.ranks, _sent(call))
+def recorded(record: list[RecordedCall], call: Call, finish: Wait) -> Wait:
+    """Note that a call has started, and later that it is waited for."""
+    record.append(start := RecordedCall("start", call.kind, call.label, call.group.ranks, _sent(call)))
+
+    def wait() -> None:
+        record.append(start._replace(phase="wait", bytes=0))
+        finish()
+
+    return wait
 
 
 def _sent(call: Call) -> int:

@@ -1,4 +1,4 @@
-"""A two-way line between two processes on one host: data in shared rings, notices on a Unix socket.
+"""A two-way channel between two processes on one host: data in shared rings, notices on a Unix socket.
 
 The socket wakes the reader, orders memory on any processor, and closes when its process dies. A piece is
 either copied into the ring's next slot, or lent: the reader is told where it lies, and fetches it from there.
@@ -78,11 +78,11 @@ class _Arrival(NamedTuple):
 
 
 class Channel:
-    """The line to one peer, and the messages that wait their turn on it."""
+    """The rings and the socket to one peer, and the messages that wait their turn on it."""
 
-    def __init__(self, rank: int, pid: int, bell: int, line: socket.socket, rings: Sequence[int]) -> None:
+    def __init__(self, rank: int, pid: int, doorbell: int, sock: socket.socket, rings: Sequence[int]) -> None:
         """Takes the peer's global rank, process id and eventfd, the socket, and the rings out and in."""
-        self.rank, self.pid, self._bell, self.line = rank, pid, bell, line
+        self.rank, self.pid, self._doorbell, self.socket = rank, pid, doorbell, sock
         self.closed = False
         self.sends: deque[Message] = deque()
         self.recvs: deque[Message] = deque()
@@ -96,14 +96,13 @@ class Channel:
             ctypes.addressof(ctypes.c_char.from_buffer(ring, _HEADER))
             for ring in (self._outgoing, self._incoming)
         )
-        self._typed_slots: dict[torch.dtype, tuple[Tensor, ...]] = {}
-        # A child, such as a data loader's worker, would keep the line open after this process has died.
-        os.register_at_fork(after_in_child=line.close)
+        # A child, such as a data loader's worker, would keep the socket open after this process has died.
+        os.register_at_fork(after_in_child=sock.close)
 
     def read_notices(self) -> None:
         while True:
             try:
-                notice = self.line.recv(_NOTICE.size + SIGNATURE_BYTES, socket.MSG_DONTWAIT)
+                notice = self.socket.recv(_NOTICE.size + SIGNATURE_BYTES, socket.MSG_DONTWAIT)
             except BlockingIOError:
                 return
             except ConnectionResetError:
@@ -160,13 +159,10 @@ class Channel:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.rank)
             source, target, length = source + count, target + count, length - count
 
-    def slot(self, dtype: torch.dtype) -> Tensor:
-        """The slot of the oldest piece. It is this process's to read and write until `consume`."""
-        if dtype not in self._typed_slots:
-            with torch.inference_mode(False):
-                ring = torch.frombuffer(self._incoming, dtype=dtype, offset=_HEADER)
-                self._typed_slots[dtype] = ring.chunk(SLOTS)
-        return self._typed_slots[dtype][self._consumed % SLOTS]
+    def slot(self, like: Tensor) -> Tensor:
+        """The oldest piece, in its slot. It is this process's to read and write until `consume`."""
+        start = _HEADER + self._consumed % SLOTS * self.slot_bytes
+        return torch.frombuffer(self._incoming, dtype=like.dtype, offset=start)[: like.numel()]
 
     def consume(self) -> bool:
         """Let go of the oldest piece. False if its lender has hung up, and so may have changed it."""
@@ -181,15 +177,15 @@ class Channel:
     def _notify(self, signature: bytes, lent_at: int = 0) -> bool:
         self._announced = self._consumed
         try:
-            self.line.send(_NOTICE.pack(self._consumed, lent_at) + signature, socket.MSG_NOSIGNAL)
+            self.socket.send(_NOTICE.pack(self._consumed, lent_at) + signature, socket.MSG_NOSIGNAL)
         except ConnectionError:
             return False  # That the peer has ended also shows when its notices are read.
         return True
 
     def hang_up(self) -> None:
-        """Take back what is lent. The peer reads the notices so far, and then finds the line closed."""
+        """Take back what is lent. The peer reads the notices so far, and then finds the socket closed."""
         with suppress(OSError):
-            self.line.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def show_backlog(self, sends: bool, recvs: bool) -> None:
         """Tell the peer whether waking this process could move anything. It is only a hint."""
@@ -198,4 +194,4 @@ class Channel:
     def wake_peer(self, to_receive: bool) -> None:
         """Wake the peer if it has left something unsent or, given `to_receive`, unreceived."""
         if self._incoming[0] or (to_receive and self._incoming[1]):
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._doorbell, 1)

@@ -11,8 +11,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from torch import Tensor
-
 from purescale.comm.failure import lost_peer, mismatch, timed_out
 from purescale.comm.group import Call, CollectiveError, Wait
 from purescale.comm.transports.rounds import ONE_ROUND_BYTES, combine, rounds
@@ -30,19 +28,19 @@ _FETCH_BYTES = 1 << 20
 class RingTransport:
     """All groups within the host share it, so two ranks' messages keep one order across their groups."""
 
-    def __init__(self, channels: Sequence[Channel], bell: int, timeout: float, *, lends: bool) -> None:
+    def __init__(self, channels: Sequence[Channel], doorbell: int, timeout: float, *, lends: bool) -> None:
         self.lends = lends  # whether every rank may read every other's memory
         self.channel_to = {channel.rank: channel for channel in channels}
         self._timeout = timeout
         self._channels = channels
-        self._by_descriptor = {channel.line.fileno(): channel for channel in self._channels}
+        self._by_descriptor = {channel.socket.fileno(): channel for channel in self._channels}
         self._poll = select.poll()
         for descriptor in self._by_descriptor:
             self._poll.register(descriptor, select.POLLIN)
         self._failure: CollectiveError | None = None
         self._lock = threading.RLock()
         self._is_at_work = False
-        threading.Thread(target=self._help, args=(bell,), daemon=True, name="purescale-rings").start()
+        threading.Thread(target=self._help, args=(doorbell,), daemon=True, name="purescale-rings").start()
 
     def start(self, call: Call) -> Wait:
         messages: list[Message] = []
@@ -117,8 +115,8 @@ class RingTransport:
             finally:
                 self._is_at_work = False
 
-    def _help(self, bell: int) -> None:
-        while os.eventfd_read(bell):
+    def _help(self, doorbell: int) -> None:
+        while os.eventfd_read(doorbell):
             # If the rank itself is at work here, leave it: a peer that still waits rings again.
             if self._lock.acquire(blocking=False):
                 try:
@@ -186,7 +184,6 @@ class _Reduction(Message):
         self._own = call.own
         # Reducing in place must not overtake the sending of the same elements.
         self._trails = [send for send in sends if send.tensor is self.tensor]
-        self._parts: list[tuple[Tensor, Tensor]] = []
 
     def read_piece(self, channels: Sequence[Channel]) -> bool:
         length = self.next_length(channels[0])
@@ -195,8 +192,9 @@ class _Reduction(Message):
         if channels[0].arrived[0].lent_at:
             self._fetch_and_combine(channels)
         else:
-            values = [channel.slot(self.tensor.dtype) for channel in channels]
-            self._combine(values, *self._next_part(values[0].numel()))
+            part = slice(self.moved // self.tensor.itemsize, (self.moved + length) // self.tensor.itemsize)
+            own, out = self._own[part], self.tensor[part]
+            combine(self.call, [channel.slot(out) for channel in channels], own, out)
         self.advance(length)
         return True
 
@@ -205,23 +203,8 @@ class _Reduction(Message):
         # An output apart from the input can take the first peer's values, which saves a buffer.
         direct = int(self._own.data_ptr() != self.address)
         scratch = self.tensor.new_empty(len(channels) - direct, count).unbind()
-        for offset in range(0, self.length, _FETCH_BYTES):
-            own, out = self._next_part(count)
-            values = (out, *scratch) if direct else scratch
+        for n, (own, out) in enumerate(zip(self._own.split(count), self.tensor.split(count), strict=True)):
+            values = [out] * direct + [buffer[: out.numel()] for buffer in scratch]
             for channel, value in zip(channels, values, strict=True):
-                channel.read(value.data_ptr(), out.nbytes, offset)
-            self._combine(values, own, out)
-
-    def _next_part(self, count: int) -> tuple[Tensor, Tensor]:
-        """The next `count` elements of this rank's own values, and of the output."""
-        if self.tensor.numel() <= count:
-            return self._own, self.tensor
-        if not self._parts:
-            # One split costs less than a slice for each piece.
-            self._parts = [*zip(self._own.split(count), self.tensor.split(count), strict=True)][::-1]
-        return self._parts.pop()
-
-    def _combine(self, values: Sequence[Tensor], own: Tensor, out: Tensor) -> None:
-        if out.numel() < values[-1].numel():
-            values = [value[: out.numel()] for value in values]
-        combine(self.call.op, values, self.call.group.rank, own, out)
+                channel.read(value.data_ptr(), out.nbytes, n * _FETCH_BYTES)
+            combine(self.call, values, own, out)

@@ -35,36 +35,36 @@ def over_shared_memory(backend: Backend, timeout: float) -> RingTransport | None
     channels: dict[int, Channel] = {}
 
     def listen() -> tuple[socket.socket, int]:
-        kept.callback(os.close, bell := os.eventfd(0))
+        kept.callback(os.close, doorbell := os.eventfd(0))
         listener = scaffolding.enter_context(_new_socket())
         listener.bind(address)
         listener.listen(group.size)
-        return listener, bell
+        return listener, doorbell
 
     def offer() -> None:
         pages = max(RING_BYTES // len(group.peers) // SLOTS, _SMALLEST_SLOT) // mmap.PAGESIZE
         for peer in group.peers:
-            # A pair keeps the line on which its higher rank called.
-            line = (kept if peer < group.rank else scaffolding).enter_context(_new_socket())
-            line.connect(addresses[peer])
-            _own_process_at(line)
+            # A pair keeps the socket on which its higher rank called.
+            sock = (kept if peer < group.rank else scaffolding).enter_context(_new_socket())
+            sock.connect(addresses[peer])
+            _own_process_at(sock)
             scaffolding.callback(os.close, ring := new_ring(pages * mmap.PAGESIZE))
-            socket.send_fds(line, [str(group.rank).encode()], [ring, bell])
-            offers[peer] = line, ring
+            socket.send_fds(sock, [str(group.rank).encode()], [ring, doorbell])
+            offers[peer] = sock, ring
 
     def accept() -> None:
         for _ in group.peers:
-            with listener.accept()[0] as line:
-                pid = _own_process_at(line)
-                line.setblocking(False)
-                name, (incoming, their_bell), _, _ = socket.recv_fds(line, 16, 2)
+            with listener.accept()[0] as sock:
+                pid = _own_process_at(sock)
+                sock.setblocking(False)
+                name, (incoming, their_doorbell), _, _ = socket.recv_fds(sock, 16, 2)
                 scaffolding.callback(os.close, incoming)
-                kept.callback(os.close, their_bell)
-                os.set_inheritable(their_bell, False)
+                kept.callback(os.close, their_doorbell)
+                os.set_inheritable(their_doorbell, False)
                 called, outgoing = offers[peer := int(name)]
-                chosen = called if peer < group.rank else kept.enter_context(line.dup())
+                chosen = called if peer < group.rank else kept.enter_context(sock.dup())
             chosen.setblocking(True)
-            channels[peer] = Channel(group.ranks[peer], pid, their_bell, chosen, (outgoing, incoming))
+            channels[peer] = Channel(group.ranks[peer], pid, their_doorbell, chosen, (outgoing, incoming))
 
     def can_read(peer: int) -> bool:
         found = ctypes.create_string_buffer(len(address))
@@ -74,7 +74,7 @@ def over_shared_memory(backend: Backend, timeout: float) -> RingTransport | None
 
     with scaffolding, kept:
         try:
-            listener, bell = raising_together(backend, listen, kinds=[AttributeError])
+            listener, doorbell = raising_together(backend, listen, kinds=[AttributeError])
             for stage in offer, accept:
                 raising_together(backend, stage, kinds=[AttributeError])
         # A system may lack a call, and a message lacks its descriptors if this process may open no more.
@@ -82,19 +82,19 @@ def over_shared_memory(backend: Backend, timeout: float) -> RingTransport | None
             return None
         lends = all(all_gather_json(group, all(map(can_read, channels))))
         kept.pop_all()
-    return RingTransport(list(channels.values()), bell, timeout, lends=lends)
+    return RingTransport(list(channels.values()), doorbell, timeout, lends=lends)
 
 
 def _new_socket() -> socket.socket:
-    line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    line.setblocking(False)
-    return line
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    sock.setblocking(False)
+    return sock
 
 
-def _own_process_at(line: socket.socket) -> int:
+def _own_process_at(sock: socket.socket) -> int:
     """The id of the process at the other end, which must be this user's."""
     pid, user, _ = _CREDENTIALS.unpack(
-        line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     )
     if user != os.geteuid():
         raise PermissionError(f"Process {pid} is another user's.")
