@@ -21,6 +21,7 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from purescale.trees.devices import own_device
 from purescale.trees.templates import attributes_of, blank, fill, items_of
@@ -189,6 +190,7 @@ _PLAIN: dict[type, _Codec] = {
     bytes: (lambda x: [x.hex()], lambda parts: bytes.fromhex(*parts)),
     bytearray: (lambda x: [x.hex()], lambda parts: bytearray.fromhex(*parts)),
     torch.device: (lambda x: [str(x)], lambda parts: own_device(torch.device(*parts))),
+    RemovableHandle: (lambda _: [], lambda _: RemovableHandle(OrderedDict())),  # The hook stays in its stage.
 }
 _BUILD: dict[str, Callable[[list[Any]], Any]] = {
     **{cls.__name__: build for cls, (_, build) in _PLAIN.items()},

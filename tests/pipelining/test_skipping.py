@@ -126,6 +126,60 @@ def test_a_skipped_layer_adds_nothing_to_what_is_sent():
         assert len(x[-1]) == 1
 
 
+class Gated(nn.Module):
+    """A view of a weight crosses each cut in no variable. Only training registers the hook."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.gates = (
+            nn.ModuleList(nn.Linear(3, 3) for _ in range(3)),
+            nn.Parameter(torch.rand(3)),
+        )
+
+    def forward(self, x, kept):
+        for number, layer in enumerate(self.layers):
+            if kept[0, number]:
+                x = x + self.gates[number] * layer(x)
+            if x.requires_grad:
+                x.register_hook(lambda grad: 3 * grad)
+        return x + 1
+
+
+class Masked(Gated):
+    def forward(self, x, kept):
+        mask = torch.from_numpy(np.ones(3))
+        for number, layer in enumerate(self.layers):
+            if kept[0, number]:
+                x = layer(x)
+            else:
+                mask[:1].zero_()
+        return x * mask
+
+
+def in_two_stages(model, batch):
+    stages = ps.split(model, at=r"layers\.1", example=batch | {"kept": torch.ones(1, 3).bool()})
+
+    def run(backend):
+        schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=1)
+        pipe = ps.pipeline(stages, lambda y, _: y.square().mean(), schedule, backend)
+        params = ps.shard(ps.functional(model)[1], backend, placement=pipe.param_placement)
+        loss, grads = pipe.value_and_grad(params, batch)
+        return loss, dict(ps.unshard(grads, backend))
+
+    return simulate(run, 2)[0]
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_views_of_weights_and_hooks_before_a_cut(first):
+    model, batch = Gated().double(), {"x": X, "kept": torch.tensor([[first, True, True]] * 2)}
+    assert_exact(in_two_stages(model, batch), gradients_of(model, model(**batch).square().mean()))
+
+
+def test_a_write_that_a_later_stage_would_miss_is_refused():
+    with pytest.raises(ps.CollectiveError, match=r"wrote in place, and that torch\.from_numpy"):
+        in_two_stages(Masked().double(), {"x": X, "kept": torch.tensor([[False, True, True]] * 2)})
+
+
 def test_a_path_that_a_counter_decides_is_refused():
     counter = itertools.count()
 

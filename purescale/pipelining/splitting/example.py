@@ -108,7 +108,8 @@ class Example:
                     spec, tensors = flatten(x)
                     # In a rank that `launch` starts, the script's own classes cannot be found by name.
                     fn.may_return_objects = isinstance(spec, Pickled) or "__main__" in spec
-                    sent = {y.detach().requires_grad_(y.requires_grad): hashes.of(y) for y in tensors}
+                    values = map(value_of, tensors)  # A view of a weight arrives as a plain tensor too.
+                    sent = {y.detach().requires_grad_(y.requires_grad): hashes.of(y) for y in values}
                     x, hashes = unflatten(spec, list(sent)), _OperationHashes(self.weights, sent)
         return hashes.describe(x)
 

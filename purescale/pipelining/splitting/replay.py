@@ -31,8 +31,8 @@ from purescale.modules.cloner import Clone
 from purescale.modules.weights import sets_flags
 from purescale.modules.writes import RedirectGradient
 from purescale.pipelining.serialization import Pickled, flatten, to_json, unflatten
-from purescale.pipelining.splitting.draws import HostDraws
 from purescale.pipelining.splitting.module_stage import expect_gradient, placeholder
+from purescale.pipelining.splitting.untraced import HostDraws, UntracedTensors
 from purescale.trees import dtypes
 from purescale.trees.outline import tensors_in
 from purescale.trees.private import captured_outputs, is_transformed, keywords_of
@@ -50,7 +50,7 @@ name, how many such events there have been, and the tensor's place in the result
 Trace: TypeAlias = tuple[str, dict[int, Pickled], dict[int, Tensor]]
 """What one stage hands the next: its many small parts as one text, the specs that are pickles by event, and
 the tensors by slot. It is a plain tuple, as a checkpoint around the next stage looks into those."""
-EMPTY_TRACE: Trace = "[[], [], [], {}, null]", {}, {}
+EMPTY_TRACE: Trace = "[[], [], [], {}, [], null]", {}, {}
 
 
 class SplitSpec(NamedTuple):
@@ -93,7 +93,9 @@ class ReplayMode(TorchFunctionMode):
     def __init__(self, split: SplitSpec, clone: Clone, stage: int, trace: Trace) -> None:
         super().__init__()
         self.split, self.clone, self.stage, self.is_replaying = split, clone, stage, stage > 0
-        self.events, self._metadata, self._left_with_grad, draws, self._stopped_at = json.loads(trace[0])
+        self.events, self._metadata, self._left_with_grad, draws, written, self._stopped_at = json.loads(
+            trace[0]
+        )
         self._is_last = stage == len(split.ahead)
         self._has_grad, self._is_transformed = torch.is_grad_enabled(), is_transformed()
         self._draws, self.calls, self._read_again = HostDraws(draws), list[int](), list[Tensor]()
@@ -108,6 +110,7 @@ class ReplayMode(TorchFunctionMode):
         self._latest, self._counts, self._position = "", Counter[tuple[str, str]](), 0
         self._replayed: list[Tensor] = []
         self._placeholders: set[int] = set()
+        self._untraced, self._unread = UntracedTensors(written), set[int]()
         self._sources = [(x, x.grad_fn, x.clone()) for x in self._received.values() if x.requires_grad]
 
     def forward(self, microbatch: Any) -> Any:
@@ -145,6 +148,10 @@ class ReplayMode(TorchFunctionMode):
             return func(*args, **kwargs)
         name = event_name(func) if number is None else self.split.paths[number]
         self._arrive(name, number, leaves)
+        self._unread.difference_update(map(id, leaves))
+        for place, x in enumerate(leaves if self.is_replaying or not self._is_last else ()):
+            if isinstance(x, Tensor) and id(x) not in self.names and self.slot_of(x) is None:
+                self._untraced.note(x, self._position, place)
         if number in self.split.opened:
             self._replay(name) if self.is_replaying else self.record(name, "", None)
             with self:
@@ -189,9 +196,11 @@ class ReplayMode(TorchFunctionMode):
             self.before_call(number)
         if self.is_replaying and self._expected() is None and name == self._stopped_at:
             self._end_replay()
+        if self._untraced.stale:
+            self._untraced.refuse_stale(batch_tensors(leaves))
         if self.is_replaying or self._is_last:
             return
-        self._draws.pause(len(self.events))
+        self._draws.pause(self._position)
         needs = [self.names.get(id(leaf)) for leaf in leaves] if number is None else [number]
         if name == _END or any(need in self.split.ahead[self.stage] for need in needs):
             wanted = set(map(self.slot_of, self._read_again))
@@ -202,6 +211,8 @@ class ReplayMode(TorchFunctionMode):
                     slot for where, slot in self.variables() if (where, self.keys[slot]) not in usual
                 )
                 wanted.update(map(self.slot_of, batch_tensors(leaves)))
+                # No variable holds the left side of `scale[n] * layer(x)`.
+                wanted.update(map(self._slots.get, self._unread))
             raise _Stop(self._trace(name, wanted))
 
     def _expected(self) -> str | None:
@@ -209,6 +220,7 @@ class ReplayMode(TorchFunctionMode):
 
     def _end_replay(self) -> None:
         self._draws.end_replay()
+        self._untraced.end_replay()
         torch.set_grad_enabled(self._has_grad and torch.is_grad_enabled())
         # A replayed autograd.Function takes a tensor for its own output, and so changes its history.
         for tensor, source, copy in self._sources:
@@ -230,7 +242,8 @@ class ReplayMode(TorchFunctionMode):
                 values[slot] = tensor
             elif tensor.requires_grad:
                 self._left_with_grad.append(slot)
-        text = to_json([self.events, self._metadata, self._left_with_grad, self._draws.states, stopped_at])
+        untraced = self._draws.states, self._untraced.written()
+        text = to_json([self.events, self._metadata, self._left_with_grad, *untraced, stopped_at])
         return text, self._pickles, values
 
     def record(self, name: str, numbers: str, output: Any) -> None:
@@ -250,8 +263,9 @@ class ReplayMode(TorchFunctionMode):
                 raise _cannot_replay(name, "it changes a tensor's shape in place")
             references.append(self._add(tensor, name, place) if known is None else known)
         if isinstance(spec, Pickled):
-            self._pickles[len(self.events)], spec = spec, None
+            self._pickles[self._position], spec = spec, None
         self.events.append((name, numbers, spec, references))
+        self._position += 1
 
     def _replay(self, name: str, numbers: str = "") -> Any:
         if self._expected() != name:
@@ -281,6 +295,7 @@ class ReplayMode(TorchFunctionMode):
 
     def _add(self, tensor: Tensor, name: str, place: int) -> int:
         self._slots[id(tensor)] = len(self._tensors)
+        self._unread.update([id(tensor)] if name != self._latest else ())
         self._tensors.append(weakref.ref(tensor))
         self.keys.append((self._latest, name, self._counts[self._latest, name], place))
         return self._slots[id(tensor)]
