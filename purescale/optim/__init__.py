@@ -1,6 +1,6 @@
 """Optimizers as pure functions, for plain and sharded trees alike.
 
-An `Optimizer` is the face of a `Chain` (links.py) of `Transform`s (transform.py), the one protocol.
+An `Optimizer` is the face of a `Transform`, the one protocol, which chains and partitions follow too.
 """
 
 from purescale.optim.adam import adam, adamw, nadam, rmsprop

@@ -18,7 +18,10 @@ from purescale.trees.devices import to_device
 from purescale.trees.outline import PyTree
 from purescale.trees.private import is_transformed, write_count
 
-Steady = WeakKeyDictionary[Group, list[bool]]
+Steady = WeakKeyDictionary[Group, str]
+"""For each group whose ranks all made their last step on gradients as given, their one kind of `when`."""
+_KINDS = {"true", "false", "agreed on GPUs", "on a GPU"}
+_CLAIMS = (*sorted(_KINDS), "check failed", "guessed", "not as given", "did not wait")
 _AGREED = "_purescale_agreed"
 _WHEN_DIFFERS = (
     "ps.step was given a when= that is true on some ranks, or None, and false on others, so it made no "
@@ -52,58 +55,56 @@ def agreed_context(
 ) -> Context:
     """The context with `when` as a scalar, and with those of `guessed` that all ranks find unused.
 
-    A `when` that differs on GPUs is false on all, until the hosts hear and raise.
-
-    A step `is_plain` on gradients as a call gave them. If all of a group's ranks made such a step, with one
-    kind of `when`, it is `steady`: a rank that brings that kind again does not wait for the vote.
+    A `when` that differs on GPUs is false on all, until the hosts hear and raise. A rank does not wait for
+    the vote if its step `is_plain`, on gradients as a call gave them, and has the `steady` kind of `when`.
     """
     layout, backend = params.layout if isinstance(params, Sharded) else None, context.backend
     ranks = ranks_of(params, backend)
-    is_known = isinstance(when, Tensor) and getattr(when, _AGREED, None) == (ranks, write_count(when))
+    is_agreed = isinstance(when, Tensor) and getattr(when, _AGREED, None) == (ranks, write_count(when))
     if when is not None:
         when = torch.as_tensor(when)
         if when.dtype != torch.bool or when.numel() != 1:
             raise TypeError(f"when must be one boolean, not a {tuple(when.shape)} {when.dtype} tensor")
         when = (when.cpu() if layout and layout.offload else when).reshape(())
-    needs_no_backend = backend is None and not guessed and (when is None or is_known)
+    needs_no_backend = backend is None and not guessed and (when is None or is_agreed)
     if ranks == 1 or is_transformed() or context.is_staged or needs_no_backend:
         return context._replace(when=when, unused=context.unused | guessed)
     backend = require_fit(layout, backend) if layout else backend
     assert backend is not None
-    is_on_gpu = when is not None and not when.is_cpu
-    moves = not is_on_gpu and (when is None or bool(when))
-    # The hosts vote even on what is known: `mine and finite` is `finite` only on some ranks.
-    kinds = [moves, not (moves or is_on_gpu), is_on_gpu and is_known, is_on_gpu and not is_known]
-    said = [*kinds, backend.checks.has_failed(), guessed]
-    goes_on = (is_plain := is_plain and not guessed) and steady.get(backend.group) == kinds
-    votes = torch.tensor([*map(bool, said), not is_plain, goes_on], dtype=torch.uint8, device="cpu")
+    if when is None or when.is_cpu:
+        kind = "true" if when is None or when else "false"
+    else:  # The hosts vote even on what is agreed: `mine and finite` is `finite` only on some ranks.
+        kind = "agreed on GPUs" if is_agreed else "on a GPU"
+    goes_on = (is_plain := is_plain and not guessed) and steady.get(backend.group) == kind
+    said = {kind: True, "guessed": guessed, "not as given": not is_plain, "did not wait": goes_on}
+    said["check failed"] = backend.checks.has_failed()
+    votes = torch.tensor([*map(bool, map(said.get, _CLAIMS))], dtype=torch.uint8, device="cpu")
     handle = backend.group.all_reduce(votes, "max", label="when")
     if goes_on:
-        late = handle.then(lambda _: _late_verdict(steady, backend.group, votes.tolist()))
+        late = handle.then(lambda _: _late_verdict(steady, backend.group, votes))
         backend.checks.add(votes, lambda _: late.wait())  # That is when the hosts next meet.
-        return context._replace(when=_true_on_all(when, backend) if kinds[-1] else when)
+        return context._replace(when=_true_on_all(when, backend) if kind == "on a GPU" else when)
     handle.wait()
-    *kinds, has_failed, has_guessed, has_other, has_gone_on = votes.bool().tolist()
-    if has_gone_on and (problem := _late_verdict(steady, backend.group, votes.tolist())):
+    kinds = _KINDS & (heard := {*compress(_CLAIMS, votes.tolist())})
+    if "did not wait" in heard and (problem := _late_verdict(steady, backend.group, votes)):
         backend.checks.add(votes, lambda _: problem)  # If it is caught, this rank must stop with the others.
         raise ValueError(problem)
-    any_moves, any_stays, any_known, any_open = kinds
-    if has_other or sum(kinds) > 1:
+    if "not as given" in heard or len(kinds) > 1:
         steady.pop(backend.group, None)
-    elif not any_stays:  # Skipping is rare, and a rank that skips alone must be the one that waits.
-        steady[backend.group] = kinds
-    if has_failed and not has_gone_on:
+    elif kind != "false":  # Skipping is rare, and a rank that skips alone must be the one that waits.
+        steady[backend.group] = kind
+    if "check failed" in heard and "did not wait" not in heard:
         backend.checks.require()
-    if has_guessed and layout:
+    if "guessed" in heard and layout:
         held = {entry.path for bucket in layout.held for entry in bucket.entries}
         paths, reached = sorted(layout.outline.paths), held - context.unused - guessed
         found = on_any_rank(backend, [path in reached for path in paths], "unused")
         context = context._replace(unused=frozenset(held.difference(compress(paths, found))))
-    if any_open or (any_known and sum(kinds) > 1):
-        return context._replace(when=_true_on_all(when, backend))
-    if any_moves and any_stays:
+    if kinds == {"true", "false"}:
         raise ValueError(_WHEN_DIFFERS)
-    return context._replace(when=when)
+    return context._replace(
+        when=_true_on_all(when, backend) if len(kinds) > 1 or kind == "on a GPU" else when
+    )
 
 
 def _true_on_all(when: Tensor | None, backend: Backend) -> Tensor:
@@ -114,12 +115,12 @@ def _true_on_all(when: Tensor | None, backend: Backend) -> Tensor:
     return votes[1] == 0
 
 
-def _late_verdict(steady: Steady, group: Group, votes: list[int]) -> str | None:
+def _late_verdict(steady: Steady, group: Group, votes: Tensor) -> str | None:
     """What is wrong with a step that some ranks made without waiting for the vote."""
-    *kinds, _, has_guessed, has_other, _ = votes
-    if has_other:
+    heard = {*compress(_CLAIMS, votes.tolist())}
+    if "not as given" in heard:
         steady.pop(group, None)
-    return _PARTED if sum(kinds) > 1 or has_guessed else None
+    return _PARTED if len(heard & _KINDS) > 1 or "guessed" in heard else None
 
 
 def on_any_peer(answer: bool, params: PyTree, context: Context) -> bool:

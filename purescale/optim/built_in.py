@@ -46,6 +46,7 @@ class BuiltIn(Transform):
                 for index, beta in enumerate(value := tuple(map(_number, value))):
                     require(f"betas[{index}]", beta, below=1)
             object.__setattr__(self, option.name, value)
+        object.__setattr__(self, "rates", [self.lr])
         object.__setattr__(self, "has_direction", "momentum_buffer" in self.slots or "exp_avg" in self.slots)
 
     @cached_property
@@ -90,13 +91,13 @@ class BuiltIn(Transform):
         directions = self.directions(state, params, context)
         return times(rate_at(self.lr, read_count(state[COUNT])), directions) if at_rate else directions
 
-    def torch_options(self, count: int) -> dict[str, Any]:
-        """The options as torch's parameter group lists them, with the rate of the next update."""
+    def torch_options(self) -> dict[str, Any]:
+        """The options as torch's parameter group lists them."""
         options = {field.name: getattr(self, field.name) for field in fields(self)}
-        if self.torch_class:
-            _, *theirs = inspect.signature(self.torch_class).parameters.values()
-            options = {option.name: options.get(option.name, option.default) for option in theirs}
-        return options | {"lr": float(rate_at(self.lr, count))}
+        if self.torch_class is None:
+            return options
+        _, *theirs = inspect.signature(self.torch_class).parameters.values()
+        return {option.name: options.get(option.name, option.default) for option in theirs}
 
     def torch_scalars(self, count: int) -> dict[str, float]:
         """What else torch keeps for each parameter, which follows from the count."""

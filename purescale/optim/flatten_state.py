@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,22 +15,14 @@ from purescale.comm import Backend
 from purescale.comm.agreement import on_every_rank, raising_together
 from purescale.layout.sharded import Sharded, bucket_leaves, local_pieces
 from purescale.optim.built_in import BuiltIn
+from purescale.optim.combinators import map_states, with_states
 from purescale.optim.from_torch import FromTorch
-from purescale.optim.optimizer import Bound, Optimizer, bind
-from purescale.optim.param_groups import (
-    ByPath,
-    ForeignGroup,
-    TorchGroup,
-    entries_of,
-    is_same,
-    param_groups,
-    require_same_options,
-)
+from purescale.optim.optimizer import Optimizer, bind
+from purescale.optim.param_groups import ParamGroup, entries_of, is_same, param_groups, require_same_options
 from purescale.optim.rates import require
-from purescale.optim.state import COUNT, LAGS, LOADER, fields_of
-from purescale.optim.torch_entries import split_entries, whole_entries
+from purescale.optim.state import COUNT, LAGS, LOADER, ByPath, Fetch, fields_of
 from purescale.optim.torch_optimizer import REST
-from purescale.optim.transform import Context, Transform
+from purescale.optim.transform import Transform
 from purescale.optim.trees import by_path, paths_of
 from purescale.sharding.unshard import unshard, whole_lags
 from purescale.trees.dtypes import cast_in_range, dtype_named, name_of
@@ -38,6 +30,7 @@ from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, cloned
 
 _TENSOR = "purescale.tensor"
+_Taken = set[tuple[str, str]]
 
 
 def flatten_state(
@@ -72,24 +65,26 @@ def flatten_state(
     rank, size = (0, 1) if backend is None else (backend.rank, backend.size)
     if to_rank is not None and not 0 <= to_rank < size:
         raise ValueError(f"to_rank must be from 0 to {size - 1}, not {to_rank}")
-    entries: ByPath = defaultdict(dict)
-    count, is_told, changed = 0, False, dict[str, dict[str, Any]]()
-    for link, own, part, fields, _ in _keyed(bound, state, params, set()):
-        if isinstance(link, FromTorch):
+    entries, changed, taken = defaultdict[str, dict[str, Any]](dict), dict[str, Any](), _Taken()
+    count, is_told = 0, False
+    _require_room(found := with_states(bound.transform, state, bound.trainable(params)))
+    for transform, own, part in found:
+        if isinstance(transform, FromTorch):
             count = int(own[COUNT])
-            for path, entry in whole_entries(link, own, part, backend, to_rank, device).items():
+            for path, entry in transform.entries(own, part, backend, to_rank=to_rank, device=device).items():
                 entries[path], changed[path] = entry
             continue
+        fields, _ = _fields(transform, own, part, taken)
         counts = dict.fromkeys(paths_of(part), 1)  # Other optimizers' state is there from the start.
-        if isinstance(link, BuiltIn):
-            lags = whole_lags(link.read(own, part)[1], backend).numbers()
+        if isinstance(transform, BuiltIn):
+            lags = whole_lags(transform.read(own, part)[1], backend).numbers()
             count, key, _ = int(own[COUNT]), fields.pop(COUNT).key, fields.pop(LAGS, None)
             counts = {path: count - lags.get(path, 0) for path in counts}
-            if not by_name or getattr(link, "dampening", False):  # Then a momentum of zero differs from none.
+            if not by_name or getattr(transform, "dampening", 0):  # Then a zero momentum differs from none.
                 counts = {path: own for path, own in counts.items() if own}
-            for path in counts if link.torch_has_count else ():
+            for path in counts if transform.torch_has_count else ():
                 is_told |= counts[path] == count
-                scalars = {key: counts[path]} | link.torch_scalars(counts[path])
+                scalars = {key: counts[path]} | transform.torch_scalars(counts[path])
                 # As torch.optim keeps them: on the CPU, and never in 16 bits, which cannot count far.
                 dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
                 entries[path] |= {k: torch.tensor(x, dtype=dtype, device="cpu") for k, x in scalars.items()}
@@ -102,13 +97,11 @@ def flatten_state(
 
     outline, numbers, groups = bound.outline, itertools.count(), []
     numbered: dict[int | str, dict[str, Any]] = {}
-    for built_in, members in param_groups(bound.chain, outline):
-        paths = {
-            x: x if by_name else next(numbers) for x in members if include_frozen or x not in outline.frozen
-        }
+    for group in param_groups(bound.transform, outline):
+        listed = [path for path in group.paths if include_frozen or path not in outline.frozen]
+        paths = {path: path if by_name else next(numbers) for path in listed}
         numbered |= {number: entries[path] for path, number in paths.items() if path in entries}
-        options = built_in.torch_options(count) if built_in else {}
-        options |= next((changed[x] for x in paths if x in changed), {})
+        options = group.options_at(count) | next((changed[path] for path in paths if path in changed), {})
         groups.append(options | {"params": list(paths.values())})
     if not count or is_told:
         return {"state": numbered, "param_groups": groups}
@@ -153,44 +146,42 @@ def unflatten_state(
     contents, updates, fetch = _shared(state_dict, backend)
     if not isinstance(contents, Mapping) or not {"state", "param_groups"} <= set(contents):
         raise ValueError("state_dict must be an optimizer's: a dict with 'state' and 'param_groups'")
-    groups = param_groups(bound.chain, bound.outline)
+    groups = param_groups(bound.transform, bound.outline)
     entries, options = entries_of(contents, groups, bound.outline)
     count = step if step is not None else updates or _count(entries, options, groups)
-    taken: set[tuple[str, str]] = set()
+    taken, weights = _Taken(), bound.trainable(params)
 
-    def load(link: Transform, name: str, fields: dict[str, _Field]) -> PyTree:
-        _, fresh, _, paths = fields[name]
-        if isinstance(fresh, Lags):
-            return fresh.holding(fresh.numbers() | _lags(link, name, fields, entries, count))
-        if isinstance(link, BuiltIn) and name == COUNT:
-            taken.update(itertools.product(paths, link.torch_scalars(0)))
-            return torch.full_like(fresh, count)
-        return _read(fields[name], entries, fetch, allow_missing)
+    def load(transform: Transform, own: PyTree, part: PyTree) -> PyTree:
+        if isinstance(transform, FromTorch):
+            slots, rest = transform.split_entries(own, entries, options, fetch, backend)
+            for key, slot in transform.split(own, part)[0].items():
+                _read(_Field(key, slot, True, paths_of(slot)), slots, fetch, optional=True)
+            taken.update((path, key) for path in rest for key in entries[path])
+            return own | {COUNT: torch.full_like(own[COUNT], count), REST: own[REST] | rest}
+        (fields, treespec), values = _fields(transform, own, part, taken), list[PyTree]()
+        for name, (_, fresh, _, paths) in fields.items():
+            if isinstance(fresh, Lags):
+                values.append(fresh.holding(fresh.numbers() | _lags(transform, name, fields, entries, count)))
+            elif isinstance(transform, BuiltIn) and name == COUNT:
+                taken.update(itertools.product(paths, transform.torch_scalars(0)))
+                values.append(torch.full_like(fresh, count))
+            else:
+                values.append(_read(fields[name], entries, fetch, allow_missing))
+        return treespec.unflatten(values)
 
     state = opt.init(params)
     with torch.no_grad():
         # It is filled in place, and a user's init may return views of the parameters.
-        state = state if bound.chain.is_built_in else cloned(state)
-        links = list(_keyed(bound, state, params, taken))
-        loaded = []
-        for link, own, part, fields, spec in links:
-            if isinstance(link, FromTorch):
-                slots, rest = split_entries(link, own, entries, options, fetch, backend)
-                for key, slot in link.split(own, part)[0].items():
-                    _read(_Field(key, slot, True, paths_of(slot)), slots, fetch, optional=True)
-                taken.update((path, key) for path in rest for key in entries[path])
-                loaded.append(own | {COUNT: torch.full_like(own[COUNT], count), REST: own[REST] | rest})
-            else:
-                loaded.append(spec.unflatten(load(link, x, fields) for x in fields))
-        state = bound.chain.join(state, [own for _, own, *_ in links], loaded, Context())
+        state = state if bound.transform.is_built_in else cloned(state)
+        _require_room(with_states(bound.transform, state, weights))
+        state = map_states(load, bound.transform, state, weights)
     if extra := [(path, key) for path in entries for key in entries[path] if (path, key) not in taken]:
         raise ValueError(
             f"the state dict has {extra[0][1]!r} for {extra[0][0]!r}, which this optimizer does not keep. "
             "Use the optimizer and options that wrote it"
         )
-    for built_in, paths in () if new_options else groups:
-        if built_in:
-            require_same_options(built_in, {path: options[path] for path in paths if path in options}, count)
+    for group in () if new_options else groups:
+        require_same_options(group, options, count)
     return state
 
 
@@ -203,22 +194,26 @@ class _Field(NamedTuple):
     paths: tuple[str, ...]
 
 
-def _keyed(
-    bound: Bound, state: PyTree, params: PyTree, taken: set[tuple[str, str]]
-) -> Iterator[tuple[Transform, PyTree, PyTree, dict[str, _Field], optree.PyTreeSpec]]:
-    """Each link's fields by name. Each (path, key) joins `taken`; one that is there gets a prefix."""
-    links = bound.chain.with_states(state, bound.trainable(params))
-    uses = Counter(path for *_, part in links for path in paths_of(part))
-    for link, own, part in links:
-        if isinstance(link, FromTorch) and any(uses[path] > 1 for path in paths_of(part)):
-            raise ValueError(f"torch's dict has no room for {link.name}'s state beside another's in a chain")
-        (nodes, treespec), fields = fields_of(own, part), {}
-        for name, value, is_tree in nodes:
-            key, paths = name or link.name, paths_of(value if is_tree else part)
-            key = key if taken.isdisjoint(itertools.product(paths, [key])) else f"{link.name}.{key}"
-            taken.update(itertools.product(paths, [key]))
-            fields[name] = _Field(key, value, is_tree, paths)
-        yield link, own, part, fields, treespec
+def _require_room(found: Sequence[tuple[Transform, PyTree, PyTree]]) -> None:
+    uses = Counter(path for *_, part in found for path in paths_of(part))
+    for transform, _, part in found:
+        if isinstance(transform, FromTorch) and any(uses[path] > 1 for path in paths_of(part)):
+            raise ValueError(
+                f"torch's dict has no room for {transform.name}'s state beside another's in a chain"
+            )
+
+
+def _fields(
+    transform: Transform, state: PyTree, params: PyTree, taken: _Taken
+) -> tuple[dict[str, _Field], optree.PyTreeSpec]:
+    """Its state's fields by name. Each (path, key) joins `taken`; one that is there gets a prefix."""
+    (nodes, treespec), fields = fields_of(state, params), {}
+    for name, value, is_tree in nodes:
+        key, paths = name or transform.name, paths_of(value if is_tree else params)
+        key = key if taken.isdisjoint(itertools.product(paths, [key])) else f"{transform.name}.{key}"
+        taken.update(itertools.product(paths, [key]))
+        fields[name] = _Field(key, value, is_tree, paths)
+    return fields, treespec
 
 
 def _whole_values(
@@ -232,7 +227,7 @@ def _whole_values(
     return {k: x.detach().to(device, copy=True) if isinstance(x, Tensor) else x for k, x in values.items()}
 
 
-def _shared(state_dict: Any, backend: Backend | None) -> tuple[Any, Any, Callable[[Tensor], Tensor]]:
+def _shared(state_dict: Any, backend: Backend | None) -> tuple[Any, Any, Fetch]:
     """A dict that perhaps only one rank has, its `updates`, and what fetches a tensor that is meta in it."""
     own = state_dict, getattr(state_dict, "updates", None)
     holders = [True] if backend is None else on_every_rank(backend, lambda: state_dict is not None)
@@ -270,38 +265,40 @@ def _from_data(node: dict[str, Any]) -> Any:
     return torch.full(shape, value or 0, dtype=dtype_named(dtype), device="meta" if value is None else "cpu")
 
 
-def _count(entries: ByPath, options: ByPath, groups: Sequence[TorchGroup]) -> int:
-    counted = [path for built_in, paths in groups if built_in and built_in.torch_has_count for path in paths]
-    told = counted + [path for own, paths in groups if isinstance(own, ForeignGroup) for path in paths]
+def _count(entries: ByPath, options: ByPath, groups: Sequence[ParamGroup]) -> int:
+    told = [path for group in groups if group.has_count is not False for path in group.paths]
     if counts := [int(entries[path][COUNT]) for path in told if COUNT in entries.get(path, ())]:
         return max(counts)
-    if uncounted := [path for path in counted if entries.get(path)]:
+    if uncounted := [
+        path for group in groups if group.has_count for path in group.paths if entries.get(path)
+    ]:
         raise ValueError(f"the state dict has no {COUNT!r} for {uncounted[0]!r}. Was it this optimizer's?")
     has_moved = any(entries.values())
-    for built_in, paths in groups:
-        if built_in and callable(built_in.lr) and not built_in.torch_has_count:
-            theirs = next((options[path].get("lr") for path in paths if path in options), None)
-            if has_moved or not is_same(theirs, built_in.torch_options(0)["lr"]):
-                raise ValueError(
-                    f"torch keeps no count for {built_in.name}, and your rate depends on it. "
-                    "Pass step=, the number of updates so far"
-                )
+    for group in (group for group in groups if callable(group.lr) and not group.has_count):
+        theirs = next((options[path].get("lr") for path in group.paths if path in options), None)
+        if has_moved or not is_same(theirs, group.options_at(0)["lr"]):
+            raise ValueError(
+                f"torch keeps no count for {group.name}, and your rate depends on it. "
+                "Pass step=, the number of updates so far"
+            )
     return int(has_moved)
 
 
 def _lags(
-    link: Transform, name: str, fields: dict[str, _Field], entries: ByPath, count: int
+    transform: Transform, name: str, fields: dict[str, _Field], entries: ByPath, count: int
 ) -> dict[str, int]:
     key, own = fields[name].key, {path: entries[path] for path in fields[name].paths}
-    if not isinstance(link, BuiltIn):  # A built-in optimizer inside a user's: each entry has its total count.
+    if not isinstance(transform, BuiltIn):  # One inside a user's optimizer: each entry has its total count.
         total = max((int(entry.get(key.removesuffix(LAGS) + COUNT, 0)) for entry in own.values()), default=0)
         return {path: entry.get(key, 0) if entry else total for path, entry in own.items()}
     # Where torch keeps no count, all that matters is whether a parameter has had an update.
     key = fields[COUNT].key
-    return {path: count - int(x.get(key, count if x or not link.slots else 0)) for path, x in own.items()}
+    return {
+        path: count - int(x.get(key, count if x or not transform.slots else 0)) for path, x in own.items()
+    }
 
 
-def _read(field: _Field, entries: ByPath, fetch: Callable[[Tensor], Tensor], optional: bool) -> PyTree:
+def _read(field: _Field, entries: ByPath, fetch: Fetch, optional: bool) -> PyTree:
     key, tree, is_tree, paths = field
     # Sorted, since ranks may have registered their parameters in different orders.
     saved = {path: entries[path][key] for path in sorted(paths) if key in entries[path]}

@@ -2,7 +2,7 @@
 
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,13 +16,15 @@ from purescale.comm.collectives import all_gather_json
 from purescale.layout.axes import STAGE_AXES
 from purescale.layout.sharded import Sharded, local_pieces
 from purescale.optim.optimizer import Optimizer, optimizer_of
-from purescale.optim.per_tensor import GRAD, PARAM, Wholes, map_whole, noise_key, slots_of
+from purescale.optim.per_tensor import GRAD, PARAM, noise_key, slots_of
 from purescale.optim.rates import Rate, checked_rate, rate_at
-from purescale.optim.state import COUNT
+from purescale.optim.state import COUNT, ByPath, Fetch
 from purescale.optim.torch_optimizer import REST, Maker, TorchEntry, TorchOptimizer, require_separable
 from purescale.optim.transform import Context, Paths, Transform, Updated, Updates
 from purescale.optim.trees import by_path, is_traced, leaves_of, paths_of
+from purescale.optim.whole import Wholes, map_whole
 from purescale.sharding.mesh import along, require_fit
+from purescale.sharding.unshard import unshard
 from purescale.trees.generators import fold_key, seeded
 from purescale.trees.outline import Outline, PyTree, cloned
 
@@ -70,13 +72,15 @@ class FromTorch(Transform):
     name: str
     inner: TorchOptimizer = field(default=None)  # type: ignore[assignment]
 
+    is_built_in = False
+
     def bind(self, outline: Outline, paths: Paths) -> Transform:
         likes = {path: outline.meta(path) for path in outline.paths if path in paths & outline.trainable}
         return replace(self, inner=TorchOptimizer(self.make, likes)) if likes else self
 
     def init(self, params: PyTree) -> PyTree:
         inner, here = self.inner, next((x.device for x in leaves_of(params)), torch.device("cpu"))
-        device, local = torch.device("cpu") if here.type == "meta" else here, local_values(params)
+        device, local = torch.device("cpu") if here.type == "meta" else here, _local_values(params)
         columns: dict[Any, Wholes] = defaultdict(dict)
         for path in inner.places if inner else ():
             for name, x in inner.trial(path, device).items():
@@ -117,13 +121,12 @@ class FromTorch(Transform):
 
         like = {PARAM: params, **slots}
         inputs = like | {GRAD: grads.clipped()}
-        slots = (
-            _map_local(run, inputs, like) if is_cut else map_whole(run, inputs, like, params, context.backend)
-        )
+        on_wholes = partial(map_whole, params=params, backend=context.backend)
+        slots = (_map_local if is_cut else on_wholes)(run, inputs, like)
         for bucket in params.layout.held if is_cut else ():  # One copy speaks for all.
             for entry in bucket.entries if params.layout.position(*params.layout.copy_axes(bucket)) else ():
                 news.pop(entry.path, None)
-        rest = rest | shared(news, params, context, errors[:1])
+        rest = rest | _shared(news, params, context, errors[:1])
         moved, state = slots.pop(PARAM), {COUNT: state[COUNT] + 1, REST: rest, **slots}
         if context.writes is None:
             return Updates(optree.tree_map(torch.sub, moved, params)), state
@@ -136,9 +139,47 @@ class FromTorch(Transform):
             raise ValueError(f"this state is not that of this {self.name}: make it with its init")
         return {key: slot for key, slot in state.items() if key not in (COUNT, REST)}, state[REST]
 
+    def entries(
+        self, state: PyTree, params: PyTree, backend: Backend | None, **to: Any
+    ) -> dict[str, TorchEntry]:
+        """Copies of the optimizer's own entries, so far as it has made any. `to` are options of `unshard`."""
+        slots, rest = self.split(state, params)
+        # In an asynchronous pipeline, only a parameter's holders are up to date.
+        rest = rest | _shared({path: rest[path] for path in _local_values(params)}, params, Context(backend))
+        if (wholes := unshard(cloned(slots), backend, **to)) is None:
+            return {}
+        columns = {key: by_path(slot) for key, slot in wholes.items()}
+        device = torch.device(to["device"] or next((x.device for x in leaves_of(params)), "cpu"))
+        rows = {path: {key: own[path] for key, own in columns.items() if path in own} for path in rest}
+        return {path: TorchEntry.unpacked(rows[path], rest[path], device) for path in rest if rest[path]}
 
-def shared(
-    news: dict[str, bytes], params: PyTree, context: Context, errors: list[tuple[str, Exception]]
+    def split_entries(
+        self, state: PyTree, entries: ByPath, options: ByPath, fetch: Fetch, backend: Backend | None
+    ) -> tuple[ByPath, dict[str, bytes]]:
+        """For each parameter with an entry, the tensors for its slots, yet to be fetched, and the rest."""
+        inner, slots, rest = self.inner, defaultdict[str, dict[str, Tensor]](dict), {}
+
+        def place(path: str, likes: Wholes, name: str, saved: Tensor) -> Tensor:
+            if (like := inner.trial(path).get(name)) is None:
+                return fetch(saved)
+            is_apart = like.shape != inner.likes[path].shape and f"{name}_whole" in state
+            key = f"{name}_whole" if is_apart else name
+            slots[path][key], likes[key] = saved, like
+            return like
+
+        for path in sorted(path for path in inner.places if path in options):
+            likes: Wholes = {}
+            changed = {key: x for key, x in options[path].items() if key in inner.changing}
+            if entries[path] or changed:
+                entry = TorchEntry(entries[path], changed).mapped(partial(place, path, likes))
+                _, rest[path] = entry.packed(likes)
+            if entries[path] and (names := list(inner.trial(path))) and not likes:
+                raise ValueError(f"the state dict has none of {names} for {path!r}: is it another's?")
+        return slots, _shared(rest, None, Context(backend))  # Equal values need not give equal bytes.
+
+
+def _shared(
+    news: dict[str, bytes], params: PyTree, context: Context, errors: Sequence[tuple[str, Exception]] = ()
 ) -> dict[str, bytes]:
     """All ranks' new bytes, the first rank's where several have some. If any had an error, all raise."""
     peers: Backend | None = context.backend
@@ -152,13 +193,11 @@ def shared(
     return {path: b64decode(rest) for theirs, _ in reversed(heard) for path, rest in theirs.items()}
 
 
-def local_values(tree: PyTree) -> Wholes:
+def _local_values(tree: PyTree) -> Wholes:
     """Views of what this rank has of each parameter."""
-    return (
-        {x.path: values for _, x, values in local_pieces(tree)}
-        if isinstance(tree, Sharded)
-        else by_path(tree)
-    )
+    if not isinstance(tree, Sharded):
+        return by_path(tree)
+    return {piece.path: values for _, piece, values in local_pieces(tree)}
 
 
 def _map_local(
@@ -166,7 +205,9 @@ def _map_local(
 ) -> dict[str, PyTree]:
     """As `map_whole`, but on this rank's flat slices."""
     outputs = {key: optree.tree_map(torch.empty_like, tree) for key, tree in like.items()}
-    given, targets = ({key: local_values(tree) for key, tree in trees.items()} for trees in (inputs, outputs))
+    given, targets = (
+        {key: _local_values(tree) for key, tree in trees.items()} for trees in (inputs, outputs)
+    )
     for path in given[PARAM]:
         results = fn(path, {key: own[path] for key, own in given.items() if path in own})
         for key in (key for key in targets if path in targets[key]):

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from purescale.comm import Backend
 from purescale.layout.axes import STAGE_AXES
-from purescale.layout.sharded import Sharded, local_pieces
+from purescale.layout.sharded import Sharded
 from purescale.optim.adam import Adam
 from purescale.optim.built_in import BuiltIn
 from purescale.optim.optimizer import Optimizer, optimizer_of
 from purescale.optim.rates import Rate, rate_at
 from purescale.optim.transform import Context, Updated, Updates
-from purescale.sharding import global_norm
-from purescale.sharding.mesh import along, require_fit
+from purescale.sharding.norms import CountedOnce, global_norm
 from purescale.trees.outline import PyTree
 
 
@@ -67,17 +66,8 @@ def _trusted(tree: PyTree, params: PyTree, backend: Backend | None) -> PyTree:
         return optree.tree_map(lambda x, w: (x * _trust(*map(global_norm, (x, w)))).to(x.dtype), tree, params)
     if not tree.leaves:
         return tree
-    layout = tree.layout
-    paths = [entry.path for bucket in layout.held for entry in bucket.entries]
-    is_wide = any(leaf.dtype.to_real() == torch.float64 for leaf in tree.leaves)
-    zero = tree.leaves[0].new_zeros((), dtype=torch.float64 if is_wide else torch.float32)
-    squares = []
-    for node in (tree, params):
-        once = (x for x in local_pieces(node) if layout.position(*layout.copy_axes(x[0])) == 0)
-        own = {piece.path: global_norm(values).square() for _, piece, values in once}
-        squares += [own.get(path, zero) for path in paths]
-    norms = along(require_fit(layout, backend), layout, STAGE_AXES).all_reduce(torch.stack(squares)).sqrt()
-    factors = dict(zip(paths, _trust(*norms.view(2, -1)), strict=True))
-    pairs = zip(tree.leaves, layout.held_pieces, strict=True)
+    paths, norms = CountedOnce(tree, backend, over=STAGE_AXES).norms(tree, params)
+    factors = dict(zip(paths, _trust(*norms), strict=True))
+    pairs = zip(tree.leaves, tree.layout.held_pieces, strict=True)
     cuts = ([leaf[:0], *(leaf[x.in_leaf] * factors[x.path] for x in pieces)] for leaf, pieces in pairs)
-    return Sharded(layout, map(torch.cat, cuts))
+    return Sharded(tree.layout, map(torch.cat, cuts))

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from purescale.optim.built_in import BuiltIn
 from purescale.optim.optimizer import Optimizer, optimizer_of
-from purescale.optim.per_tensor import Wholes, map_whole
 from purescale.optim.rates import Rate, rate_at, require
 from purescale.optim.transform import Context, Paths, Transform, Updated, Updates
 from purescale.optim.unused import skipping
+from purescale.optim.whole import Wholes, map_whole
 from purescale.trees.outline import Outline, PyTree
 
 

@@ -2,77 +2,86 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
-from itertools import product
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from purescale.optim.built_in import BuiltIn
+from purescale.optim.combinators import Partition, in_turn
 from purescale.optim.from_torch import FromTorch
-from purescale.optim.links import Chain, Groups
 from purescale.optim.rates import Rate, rate_at
-from purescale.optim.transform import Paths
+from purescale.optim.state import ByPath
+from purescale.optim.transform import Paths, Transform
 from purescale.trees.outline import TORCH_WRAPPERS, Outline, without_wrappers
 
-ByPath: TypeAlias = dict[str, dict[str, Any]]
+_HOW_IT_RUNS = {"capturable", "differentiable", "foreach", "fused", "params"}
+_TELLING = {"amsgrad", "dampening", "momentum_decay", "ns_steps"}
+"""Options that every version of an optimizer lists, and that others with the same entries lack."""
 
 
-class ForeignGroup(NamedTuple):
-    """One of the `param_groups` of an optimizer in `from_torch`."""
+class ParamGroup(NamedTuple):
+    """What torch.optim would have for one of our optimizers. For a user's own, just the parameters."""
 
-    name: str
-    lr: Rate | None
-    options: dict[str, Any]
-    changing: set[str]
-    torch_has_count: bool = False
+    paths: Sequence[str]
+    """In registration order, frozen ones too."""
+    name: str = ""
+    lr: Rate | None = None
+    options: Mapping[str, Any] = {}
+    has_count: bool | None = False
+    """Whether torch's entries have a count. None if only they can tell."""
+    changing: Collection[str] = ()
+    """The options that steps change."""
 
-    def torch_options(self, count: int) -> dict[str, Any]:
+    def options_at(self, count: int) -> dict[str, Any]:
+        """With the rate of the update that follows `count` others."""
         options = {key: x for key, x in self.options.items() if key != "params"}
         return options | ({} if self.lr is None else {"lr": float(rate_at(self.lr, count))})
 
 
-TorchGroup: TypeAlias = tuple[BuiltIn | ForeignGroup | None, Sequence[str]]
-"""Its optimizer, and its parameters in registration order, frozen ones too."""
-
-_HOW_IT_RUNS = {"capturable", "differentiable", "foreach", "fused"}
-
-
-def param_groups(chain: Chain, outline: Outline, paths: Paths | None = None) -> list[TorchGroup]:
+def param_groups(transform: Transform, outline: Outline, paths: Paths | None = None) -> list[ParamGroup]:
     """The built-in optimizer in a chain stands for it; failing that, the last partition."""
-    built_in = [member for member in chain.members if Chain(member).rates or isinstance(member, FromTorch)]
-    member = (built_in or [x for x in chain.members if isinstance(x, Groups)] or chain.members)[-1]
-    if isinstance(member, Groups):
-        return [x for own, paths, frozen in member.groups for x in param_groups(own, outline, paths | frozen)]
+    chain = in_turn(transform)
+    known = [x for x in chain if x.rates or isinstance(x, FromTorch)]
+    last = (known or [x for x in chain if isinstance(x, Partition)] or chain)[-1]
+    if isinstance(last, Partition):
+        return [x for own, paths, frozen in last.groups for x in param_groups(own, outline, paths | frozen)]
     in_order = [path for path in outline.paths if paths is None or path in paths]
-    if isinstance(member, FromTorch) and (inner := member.inner):
-        groups = [ForeignGroup(inner.name, member.lr, options, inner.changing) for options in inner.groups]
-        places = dict.fromkeys([x for x in in_order if x in outline.frozen and len(groups) == 1], 0)
-        ordered = [x for x in in_order if x in places or x in inner.places] if places else list(inner.places)
-        places |= inner.places
-        return [(group, [x for x in ordered if places[x] == n]) for n, group in enumerate(groups)]
-    return [(member if isinstance(member, BuiltIn) else None, in_order)]
+    if isinstance(last, BuiltIn):
+        return [ParamGroup(in_order, last.name, last.lr, last.torch_options(), last.torch_has_count)]
+    if not isinstance(last, FromTorch) or not (inner := last.inner):
+        return [ParamGroup(in_order)]
+    members = [[path for path, place in inner.places.items() if place == n] for n in range(len(inner.groups))]
+    if len(members) == 1 and not outline.frozen.isdisjoint(in_order):
+        members = [[path for path in in_order if path in outline.frozen or path in inner.places]]
+    pairs = zip(members, inner.groups, strict=True)
+    return [ParamGroup(own, inner.name, last.lr, options, None, inner.changing) for own, options in pairs]
 
 
-def require_same_options(built_in: BuiltIn | ForeignGroup, options: ByPath, count: int) -> None:
+def require_same_options(group: ParamGroup, options: ByPath, count: int) -> None:
     """torch.optim would take them from the dict, as a scheduler left them."""
     # A loop may set the rate before each update, or after it.
-    ours, earlier = (built_in.torch_options(max(count - back, 0)) for back in (0, 1))
-    idle = {"lr": callable(built_in.lr) and not count, "decoupled_weight_decay": not ours.get("weight_decay")}
-    if isinstance(built_in, BuiltIn):
-        names = [x.name for x in fields(built_in) if x.name in ours and not idle.get(x.name)]
-    else:
-        names = [x for x in ours if not (idle.get(x) or x in built_in.changing or x in _HOW_IT_RUNS)]
-    for (path, theirs), name in product(options.items(), names):
-        if name in theirs and not any(is_same(theirs[name], own[name]) for own in (ours, earlier)):
-            option = f"{name}={_plain(theirs[name])}"
+    ours, earlier = (group.options_at(max(count - back, 0)) for back in (0, 1))
+    idle = {"lr": callable(group.lr) and not count, "decoupled_weight_decay": not ours.get("weight_decay")}
+    names = [x for x in ours if not (idle.get(x) or x in group.changing or x in _HOW_IT_RUNS)]
+    for path, theirs in ((path, options[path]) for path in group.paths if path in options):
+        # Old versions of torch lack `maximize`, so it tells only if it is there.
+        odd = (ours.keys() ^ theirs.keys()) & _TELLING | (theirs.keys() - ours.keys()) & {"maximize"}
+        if odd and len(ours.keys() & theirs.keys()) > 1:  # A dict made by hand may list just the rate.
             raise ValueError(
-                f"the state dict has {option} for {path!r}, but after {count} updates this {built_in.name} "
-                f"has {ours[name]}. Give it {option} or the same schedule. To change it on purpose, pass "
-                "new_options=True"
+                f"the state dict's group for {path!r} {'lacks' if min(odd) in ours else 'has'} the option "
+                f"{min(odd)!r}, so another optimizer than {group.name} wrote it. Go on with that one, in "
+                "ps.optim.from_torch if need be. To take over its moments on purpose, pass new_options=True"
             )
+        for name in (name for name in names if name in theirs):
+            if not any(is_same(theirs[name], own[name]) for own in (ours, earlier)):
+                option = f"{name}={_plain(theirs[name])}"
+                raise ValueError(
+                    f"the state dict has {option} for {path!r}, but after {count} updates this {group.name} "
+                    f"has {ours[name]}. Give it {option} or the same schedule. To change it on purpose, pass "
+                    "new_options=True"
+                )
 
 
 def _plain(option: Any) -> Any:
@@ -90,7 +99,7 @@ def is_same(theirs: Any, ours: Any) -> bool:
     return bool(theirs == ours)
 
 
-def entries_of(state_dict: Any, ours: Sequence[TorchGroup], outline: Outline) -> tuple[ByPath, ByPath]:
+def entries_of(state_dict: Any, ours: Sequence[ParamGroup], outline: Outline) -> tuple[ByPath, ByPath]:
     """What the dict holds for each trainable parameter, and the group of each one that it lists."""
     # Through JSON, the numbers come back as strings.
     saved = {str(key): entry for key, entry in state_dict["state"].items()}
@@ -113,8 +122,8 @@ def entries_of(state_dict: Any, ours: Sequence[TorchGroup], outline: Outline) ->
     return entries, options
 
 
-def _paths_numbered(theirs: Sequence[Any], ours: Sequence[TorchGroup], outline: Outline) -> Iterable[str]:
-    members = [outline.paths] if len(theirs) == 1 else [paths for _, paths in ours]
+def _paths_numbered(theirs: Sequence[Any], ours: Sequence[ParamGroup], outline: Outline) -> Iterable[str]:
+    members = [outline.paths] if len(theirs) == 1 else [group.paths for group in ours]
     if len(theirs) != len(members):
         raise ValueError(
             f"the state dict has {len(theirs)} param_groups, but this optimizer has {len(ours)}. "

@@ -25,10 +25,11 @@ from purescale.trees.private import is_transformed
 
 # Most operations that are not elementwise give themselves away by changing the shape. These do not.
 _MIXING = (
-    *("argsort", "avg_pool", "conv", "cummax", "cummin", "cumprod", "cumsum", "fft", "flip", "index_add"),
-    *("index_copy", "index_fill", "layer_norm", "linalg", "log_softmax", "logcumsumexp", "matmul", "mm"),
-    *("max_pool", "msort", "normalize", "permute", "renorm", "rms_norm", "roll", "scatter", "softmax"),
-    *("sort", "transpose", "tril", "triu"),
+    *("argsort", "avg_pool", "batch_norm", "conv", "cummax", "cummin", "cumprod", "cumsum", "fft", "flip"),
+    *("gather", "gradient", "group_norm", "index_add", "index_copy", "index_fill", "instance_norm"),
+    *("layer_norm", "linalg", "log_softmax", "logcumsumexp", "matmul", "max_pool", "mm", "msort", "mv"),
+    *("normalize", "outer", "permute", "renorm", "rms_norm", "roll", "scatter", "softmax", "softmin", "sort"),
+    *("transpose", "tril", "triu"),
 )
 _READS_VALUES = {"allclose", "array", "bool", "equal", "float", "int", "item", "numpy", "tolist"}
 _RESHAPES = {"expand", "flatten", "reshape", "reshape_as", "squeeze", "unsqueeze", "view", "view_as"}
@@ -118,12 +119,12 @@ class SliceChecker(_Tracker):
         self._unpacked: list[SliceSize] = []
         self._has_read = False
 
-    def run(self, fn: Callable[..., Any], *trees: PyTree, **options: Any) -> Any:
+    def run(self, fn: Callable[..., Any], *trees: PyTree) -> Any:
         for tree in () if self._slices is None else trees:
             self._follow_all(tree, [])
         before = not self._is_alone and _foreign_states()
         with self:
-            result = fn(*trees, **options)
+            result = fn(*trees)
         for size in self._unpacked:
             if not size.is_used:
                 size.refuse()
@@ -153,8 +154,6 @@ class SliceChecker(_Tracker):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
         is_users = _is_users(sys._getframe(1))  # global_norm, for one, knows about slices.
         if func in _ARITHMETIC and not kwargs:  # Nearly all calls, so it is kept short.
             result, fact = func(*args), None

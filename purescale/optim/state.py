@@ -1,7 +1,7 @@
 """Taking a state apart into named slots, so that no key depends on an optimizer's position."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import optree
 from torch import Tensor
@@ -13,6 +13,10 @@ from purescale.trees.outline import PyTree
 from purescale.trees.params import Params
 from purescale.trees.private import register_node
 
+ByPath: TypeAlias = dict[str, dict[str, Any]]
+"""For each parameter, its entry or its group in a state dict of torch.optim."""
+Fetch: TypeAlias = Callable[[Tensor], Tensor]
+"""Gives the values of a tensor of such a dict, which may be on another rank or in a file."""
 COUNT = "step"
 """The slot in which the built-in optimizers count their updates."""
 LAGS = "step_lag"
@@ -66,9 +70,9 @@ class Form(NamedTuple):
         except ValueError as error:
             raise ValueError(f"{name}'s update must return a state like that of its init: {error}") from None
 
-    def renamed(self, names: Mapping[Any, str], more: Collection[str] = ()) -> "Form":
-        converted = frozenset(names[key] for key in self.keys if key in self.converted or key in more)
-        return Form(self.treespec, tuple(names[key] for key in self.keys), converted)
+    def renamed(self, names: Mapping[Any, str]) -> "Form":
+        keys, converted = (map(names.__getitem__, own) for own in (self.keys, self.converted))
+        return Form(self.treespec, tuple(keys), frozenset(converted))
 
 
 def forms_of(state: PyTree, kind: str, count: int | None = None) -> tuple[Any, ...]:

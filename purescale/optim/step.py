@@ -9,11 +9,15 @@ from torch import Tensor
 from purescale.comm import Backend
 from purescale.layout.ownership import empties_like, is_adoptable, is_exclusive, release
 from purescale.optim import rates
+from purescale.optim.built_in import BuiltIn
+from purescale.optim.combinators import innermost, with_states
 from purescale.optim.elementwise import Elementwise
-from purescale.optim.metrics import by_name, measured
+from purescale.optim.from_torch import FromTorch
 from purescale.optim.optimizer import Bound, Optimizer, bind
-from purescale.optim.transform import Context, Updates, choose
+from purescale.optim.state import COUNT
+from purescale.optim.transform import Context, Transform, Updates, choose
 from purescale.optim.trees import apart_from, is_traced, leaves_of, part, paths_of
+from purescale.sharding import global_norm
 from purescale.trees.dry import note_role
 from purescale.trees.outline import PyTree
 from purescale.trees.private import is_transformed
@@ -82,9 +86,7 @@ def step(
     if torch.compiler.is_dynamo_compiling():
         from purescale.optim.compiling import compiled_step
 
-        return compiled_step(
-            step, opt, (params, state, grads), backend, donate=donate, when=when, metrics=metrics
-        )
+        return compiled_step(opt, (params, state, grads), backend, donate=donate, when=when, metrics=metrics)
     with named_range("optimizer step"):
         note_role("state", state)
         bound = bind(opt, params, backend)
@@ -96,6 +98,21 @@ def step(
     return (*result, by_name(*logged)) if metrics else result
 
 
+def measured(
+    bound: Bound, grads: PyTree, state: PyTree, weights: PyTree, context: Context
+) -> tuple[Context, list[rates.Scalar]]:
+    """The context with the gradients' norm, and that norm followed by each rate."""
+    metrics: list[rates.Scalar] = [norm := global_norm(grads, context.backend)]
+    for transform, own, _ in with_states(bound.transform, state, weights):
+        if isinstance(transform, BuiltIn | FromTorch) and transform.lr is not None:
+            metrics.append(rates.rate_at(transform.lr, rates.read_count(own[COUNT])))
+    return context._replace(norm=(grads, norm)), metrics
+
+
+def by_name(norm: rates.Scalar, *found: rates.Scalar) -> dict[str, rates.Scalar]:
+    return {"grad_norm": norm} | {f"lr_{n}" if n else "lr": rate for n, rate in enumerate(found)}
+
+
 def _moved(
     bound: Bound,
     given: tuple[PyTree, ...],
@@ -104,10 +121,10 @@ def _moved(
     context: Context,
     donate: bool,
 ) -> tuple[PyTree, PyTree]:
-    (params, state, grads), chain, when = given, bound.chain, context.when
+    (params, state, grads), transform, when = given, bound.transform, context.when
     if is_transformed() and donate:
         raise ValueError("a step under torch.func cannot update in place: leave donate off")
-    if not donate and is_traced((params, state, grads, chain.rates)):
+    if not donate and is_traced((params, state, grads, transform.rates)):
         moved, new_state = bound.traced_step(own_grads, state, weights, context)
         return bound.with_trainable(params, moved), apart_from((params, state, grads), new_state)
 
@@ -119,11 +136,11 @@ def _moved(
             context = context._replace(when=when if on_device else None, writes=[])
             own = [leaf for leaf in leaves_of(own_grads) if leaf.numel()]
             is_writable = donate and len(set(map(id, own))) == len(own) and all(map(is_exclusive, own))
-            _, next_state = chain.update(
-                Updates(own_grads, is_writable=is_writable), new_state, moved, context
-            )
+            updates = Updates(own_grads, is_writable=is_writable)
+            updates, next_state = transform.update(updates, new_state, moved, context)
+            context.queue_add(moved, updates)
             new_state = choose(context.when, next_state, new_state)
-            if not chain.is_built_in:
+            if not transform.is_built_in:
                 new_state = apart_from(grads, _unshared(new_state, moved))
             for write in context.writes or ():
                 write()
@@ -174,20 +191,30 @@ def predict_weights(
     """
     bound = bind(opt, params, backend)
     rates.require("steps", steps)
-    bound.chain.require_direction()
+    require_direction(bound.transform)
     weights, context = bound.trainable(params), Context(backend, bound.is_staged)
-    if is_traced((params, state, bound.chain.rates)):
-        strides = bound.chain.direction(state, weights, context, at_rate=True)
+    if is_traced((params, state, bound.transform.rates)):
+        strides = bound.transform.direction(state, weights, context, at_rate=True)
         ahead = optree.tree_map(lambda w, stride: (w - steps * stride).to(w.dtype), weights, strides)
         return bound.with_trainable(params, ahead)
     with torch.no_grad():
         ahead = optree.tree_structure(weights).unflatten(empties_like(leaves_of(weights)))
-        for link, own, start in bound.chain.with_states(state, weights):
+        for transform, own, start in with_states(bound.transform, state, weights):
             out = ahead if start is weights else part(ahead, frozenset(paths_of(start)))
-            if link.has_direction and isinstance(link, Elementwise):
-                link.predict_(out, own, start, steps)
-            elif link.has_direction:
-                strides = link.direction(own, start, context, at_rate=True)
+            if transform.has_direction and isinstance(transform, Elementwise):
+                transform.predict_(out, own, start, steps)
+            elif transform.has_direction:
+                strides = transform.direction(own, start, context, at_rate=True)
                 for target, weight, stride in zip(*map(leaves_of, (out, start, strides)), strict=True):
                     torch.sub(weight, stride, alpha=steps, out=target)
         return bound.with_trainable(params, ahead)
+
+
+def require_direction(transform: Transform) -> None:
+    if not transform.has_direction:
+        names = ", ".join(dict.fromkeys(inner.name for inner in innermost(transform)))
+        raise ValueError(
+            f"this optimizer ({names}) has no direction to predict weights along. Use one that keeps a "
+            "momentum, such as adam or sgd(momentum=0.9), in every group and followed by nothing but "
+            "clipping, or give your own Optimizer a direction"
+        )

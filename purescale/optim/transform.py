@@ -1,6 +1,6 @@
 """The one protocol of all optimizers, as in optax: `init` makes a state, `update` transforms gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from purescale.comm import Backend
+from purescale.optim import private
+from purescale.optim.rates import Rate
+from purescale.optim.trees import leaves_of
 from purescale.trees.devices import to_device
 from purescale.trees.lags import Lags
 from purescale.trees.outline import Outline, PyTree
@@ -54,6 +57,15 @@ class Context(NamedTuple):
     norm: tuple[PyTree, Tensor] | None = None
     """The gradients that the step was given, with their global norm, if that is known."""
 
+    def queue_add(self, params: PyTree, updates: Updates) -> None:
+        """Queue the write that moves the weights, unless the transform has queued its own."""
+        if self.writes is not None and updates.tree is not None and (leaves := leaves_of(updates.clipped())):
+            self.writes.append(partial(_add_, leaves_of(params), leaves, self.when))
+
+
+def _add_(params: list[Tensor], updates: list[Tensor], when: Tensor | None) -> None:
+    private.add_(params, updates if when is None else [torch.where(when.to(x.device), x, 0) for x in updates])
+
 
 class Transform:
     """An optimizer from the inside. It sees only trainable parameters, and a tied weight once."""
@@ -61,6 +73,10 @@ class Transform:
     name: str
     """Tells its slots from another's of the same name."""
     is_stateless = False
+    is_built_in = True
+    """Whether no user's code makes its state, which so shares memory with nothing."""
+    rates: Sequence[Rate] = ()
+    """Those of the built-in optimizers that it consists of."""
     has_direction = False
     family = "other"
     """The kind of its direction, which an asynchronous schedule may ask for."""

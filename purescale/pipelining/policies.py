@@ -13,8 +13,10 @@ from purescale.gradients.closing import ClosingVote
 from purescale.layout.sharded import Sharded
 from purescale.optim import Optimizer, predict_weights, step
 from purescale.optim.clipping import ClipByNorm
-from purescale.optim.optimizer import bind, chain_of, optimizer_of
+from purescale.optim.combinators import innermost
+from purescale.optim.optimizer import bind, optimizer_of, transform_of
 from purescale.optim.state import fields_of
+from purescale.optim.step import require_direction
 from purescale.optim.trees import apart_from, part, with_parts
 from purescale.pipelining.base import PipelineBase
 from purescale.pipelining.leaves import LeafWeights
@@ -115,7 +117,7 @@ def lookahead(weights: str | WeightPolicy, schedule: Schedule, opt: Optimizer, p
     name = repr(weights) if isinstance(weights, str) else "this policy"
     if predicts or policy.direction:
         try:
-            bind(opt, params).chain.require_direction()
+            require_direction(bind(opt, params).transform)
         except ValueError as error:
             raise ValueError(f"{name} predicts weights, but {error}; or pass weights='stash'") from None
     if policy.direction and families(opt) - {policy.direction}:
@@ -210,17 +212,17 @@ class WeightVersions:
 
 def families(opt: Optimizer) -> set[str]:
     """The kinds of the optimizer's directions: "momentum" for sgd's, "adam" for Adam's kin, else "other"."""
-    return {link.family for link, _ in chain_of(opt).links if link.has_direction and opt.direction}
+    return {x.family for x in innermost(transform_of(opt)) if x.has_direction and opt.direction}
 
 
 def couples_stages(opt: Optimizer) -> bool:
     """Whether one parameter's update depends on the gradients of others, which may be on other stages."""
-    return any(isinstance(transform, ClipByNorm) for transform, _ in chain_of(opt).transforms)
+    return any(isinstance(transform, ClipByNorm) for transform in innermost(transform_of(opt)))
 
 
 def for_stages(opt: Optimizer, params: PyTree) -> Optimizer:
     """The optimizer for any part of `params`, with its selectors matched against all of them."""
-    return optimizer_of(*bind(opt, params).chain.members, is_staged=True)
+    return optimizer_of(bind(opt, params).transform, is_staged=True)
 
 
 def take_state(opt: Optimizer, params: PyTree, state: PyTree, paths: frozenset[str]) -> PyTree:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import itemgetter
 
 import optree
@@ -74,25 +74,40 @@ def vdot(a: PyTree, b: PyTree, backend: Backend | None = None) -> Tensor:
     return torch.stack(terms).sum() if terms else torch.zeros(())
 
 
-class _CountedOnce:
-    """The `leaves` that this rank counts of a tree, by number, and the `peers` that count the rest."""
+class CountedOnce:
+    """The `leaves` that this rank counts of a tree, by number, and the `peers` that count the rest.
 
-    def __init__(self, tree: Sharded, backend: Backend | None) -> None:
+    Only ranks that differ on the axes `over` take part.
+    """
+
+    def __init__(self, tree: Sharded, backend: Backend | None, over: Iterable[str] = AXES) -> None:
         if torch.compiler.is_dynamo_compiling():
             break_graph("a sum over a sharded tree is a collective")
         layout = tree.layout
         backend = require_fit(layout, backend)
         # Ranks that hold the very same slices each find the sum for themselves.
-        axes = [axis for axis in AXES if not all(axis in layout.copy_axes(x) for x in layout.buckets)]
+        axes = [axis for axis in over if not all(axis in layout.copy_axes(x) for x in layout.buckets)]
         self.leaves = {
             number: leaf
             for number, (bucket, leaf) in enumerate(bucket_leaves(tree))
             if layout.position(*(axis for axis in layout.copy_axes(bucket) if axis in axes)) == 0
-            and layout.position("pipe") == layout.devices(bucket)[0]
+            and ("pipe" not in axes or layout.position("pipe") == layout.devices(bucket)[0])
         }
         device = tree.leaves[0].device if tree.leaves else "cpu" if layout.offload else backend.device
         self.zero = torch.zeros((), dtype=layout.scalar_dtype, device=device)
         self.peers = along(backend, layout, axes)
+
+    def norms(self, *trees: Sharded) -> tuple[list[str], Tensor]:
+        """The parameters' paths, and a row of their norms for each of these trees of that one layout."""
+        layout, rows = trees[0].layout, []
+        paths = [entry.path for bucket in layout.buckets for entry in bucket.entries]
+        for tree in trees:
+            pieces = (
+                (unmarked(tree.leaves[n]), piece) for n in self.leaves for piece in layout.held_pieces[n]
+            )
+            own = {piece.path: _norm(leaf[piece.in_leaf]) for leaf, piece in pieces}
+            rows += [own.get(path, self.zero) for path in paths]
+        return paths, self.joined(torch.stack(rows)).view(len(trees), -1)
 
     def joined(self, own: Tensor) -> Tensor:
         """Norms of all peers' parts, from those of this rank's."""
@@ -104,22 +119,19 @@ class _CountedOnce:
 
 
 def _sharded_norm(tree: Sharded, backend: Backend | None) -> Tensor:
-    own = _CountedOnce(tree, backend)
+    own = CountedOnce(tree, backend)
     return own.joined(_combine(list(map(_norm, own.leaves.values())) or [own.zero]))
 
 
 def _sharded_norms(tree: Sharded, backend: Backend | None) -> PyTree:
-    own, layout = _CountedOnce(tree, backend), tree.layout
-    found = {entry.path: own.zero for bucket in layout.buckets for entry in bucket.entries}
-    for number, leaf in own.leaves.items():
-        found |= {piece.path: _norm(unmarked(leaf)[piece.in_leaf]) for piece in layout.held_pieces[number]}
-    return layout.outline.build(dict(zip(found, own.joined(torch.stack([*found.values()])), strict=True)))
+    paths, (found,) = CountedOnce(tree, backend).norms(tree)
+    return tree.layout.outline.build(dict(zip(paths, found, strict=True)))
 
 
 def _sharded_dot(a: PyTree, b: PyTree, backend: Backend | None) -> Tensor:
     if not (is_sharded(a) and is_sharded(b)) or (a.layout is not b.layout and _cut(a) != _cut(b)):
         raise ValueError(_UNLIKE)
-    own, others = _CountedOnce(a, backend), bucket_leaves(b)
+    own, others = CountedOnce(a, backend), bucket_leaves(b)
     total = sum((_dot(leaf, others[number][1]) for number, leaf in own.leaves.items()), own.zero)
     is_complex = any(bucket.dtype.is_complex for x in (a, b) for bucket in x.layout.buckets)
     return own.peers.all_reduce(total.to(own.zero.dtype.to_complex() if is_complex else own.zero.dtype))

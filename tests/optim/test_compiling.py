@@ -197,3 +197,24 @@ def test_each_new_graph_of_an_update_is_checked(late, message):
 
     opt = ps.optim.Optimizer(lambda params: 0, torch.compile(update, backend="eager"))
     ps.launch(run, ranks=2, engine="simulated")
+
+
+def test_a_compiled_function_that_an_update_calls_is_checked():
+    def opaque(graph, inputs):
+        def run(*args):
+            with torch._C.DisableTorchFunction():  # As with the default compiler, whose kernels are C++.
+                return graph(*args)
+
+        return run
+
+    def calling(helper):
+        helper = torch.compile(helper, backend=opaque)
+        return ps.optim.Optimizer(lambda _: (), lambda g, s, p, backend: (optree.tree_map(helper, g), s))
+
+    def run(backend):
+        with pytest.raises(ValueError, match="not elementwise"):
+            train(backend, calling(lambda g: g / g.norm()), steps=1)
+        return train(backend, calling(lambda g: -g), steps=1)["a"]
+
+    start = torch.arange(8.0)
+    torch.testing.assert_close(ps.launch(run, ranks=2, engine="simulated")[0], start - start.cos())

@@ -171,6 +171,34 @@ def test_a_dict_that_does_not_fit(damage, message):
         ps.unflatten_state(adam(), tensors(0), saved)
 
 
+@pytest.mark.parametrize(
+    ("writer", "reader"),
+    [
+        ("RAdam", adam()),
+        ("RAdam", ps.optim.lamb(eps=1e-8)),
+        ("Adam", ps.optim.nadam(1e-3)),
+        ("Adam", ps.optim.lamb(eps=1e-8)),
+        ("Adam", ps.optim.from_torch(torch.optim.RAdam)),
+        ("Muon", sgd(momentum=0.95, weight_decay=0.1, nesterov=True)),
+    ],
+    ids=str,
+)
+def test_another_optimizers_dict_with_the_same_entries_is_taken_only_on_purpose(writer, reader):
+    params = tensors(0, shapes := {"w": (2, 3)})
+    saved = theirs(writer, {}, shapes=shapes).train([1]).opt.state_dict()
+    with pytest.raises(ValueError, match=r"'w' .* another optimizer than .*new_options=True"):
+        ps.unflatten_state(reader, params, saved)
+    assert ps.unflatten_state(reader, params, saved, new_options=True)["step"] == 1
+
+
+@pytest.mark.parametrize("listed", [[], ["lr"], ["lr", "betas", "eps", "weight_decay", "amsgrad"]])
+def test_a_dict_made_by_hand_or_by_an_old_torch_has_fewer_options(listed):
+    reference = theirs("Adam", {}).train([1])
+    saved = reference.opt.state_dict()
+    saved["param_groups"] = [{key: saved["param_groups"][0][key] for key in [*listed, "params"]}]
+    close(ps.unflatten_state(adam(), tensors(0), saved)["exp_avg"], reference.slot("exp_avg"))
+
+
 def layers_after_a_step(optimizer_of):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))

@@ -45,6 +45,8 @@ WHOLE = [
     lambda g, p: g / (g * g).sum(-1, keepdim=True).sqrt(),
     lambda g, p: F.normalize(g, dim=-1),
     lambda g, p: g.cumsum(-1),
+    lambda g, p: g.gather(-1, (g > 0).long()),
+    lambda g, p: F.softmin(g, -1),
     lambda g, p: g / torch._foreach_norm(torch._foreach_mul([g], 2))[0],
     lambda g, p: g + p * (p.ndim > 1),
     lambda g, p: g + p * (len(p.shape) > 1),
@@ -104,6 +106,13 @@ def test_elementwise_maths_runs_however_it_is_written(fn):
     close(
         dict(found[0]), {name: p + fn(tensors(1, shapes)[name], p) for name, p in tensors(0, shapes).items()}
     )
+
+
+def test_another_ranks_compiling_does_not_turn_the_check_off(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    params = ps.shard(tensors(0), None)
+    with pytest.raises(ValueError, match="not elementwise"):
+        ps.step(stateless(lambda g, p: g / g.norm()), params, (), params)
 
 
 @pytest.mark.parametrize("holder", [lambda tree: tree, tree_leaves])

@@ -56,7 +56,9 @@ CASES = {
 
 def values(count):
     waves = (torch.arange(1.0, 5.0, dtype=torch.float64) * (count + 2)).sin()
-    return {name: waves[: rows * columns].view(rows, columns).clone() for name, (rows, columns) in SHAPES.items()}
+    return {
+        name: waves[: rows * columns].view(rows, columns).clone() for name, (rows, columns) in SHAPES.items()
+    }
 
 
 def our_steps(opt, params, state, counts):
@@ -80,7 +82,9 @@ def stored(name):
 
     text = Path(__file__).with_name("version-1.json").read_text()
     saved = json.loads(text, object_hook=tensor)[name]
-    state_dict = OrderedDict(state={int(n): x for n, x in saved["state"].items()}, param_groups=saved["groups"])
+    state_dict = OrderedDict(
+        state={int(n): x for n, x in saved["state"].items()}, param_groups=saved["groups"]
+    )
     vars(state_dict).update(saved["attributes"])
     return state_dict
 
@@ -94,6 +98,8 @@ def test_a_dict_of_the_first_release_goes_on_as_torch_would(name):
     params, state = our_steps(opt, params, ps.unflatten_state(opt, params, stored(name)), [2, 3])
     torch_steps(name, reference, weights, [2, 3])
     if name == "lamb":
-        torch.testing.assert_close(ps.flatten_state(opt, params, state)["state"], reference.state_dict()["state"])
+        torch.testing.assert_close(
+            ps.flatten_state(opt, params, state)["state"], reference.state_dict()["state"]
+        )
     else:
         torch.testing.assert_close(dict(params), weights)

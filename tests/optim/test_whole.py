@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import purescale as ps
 from purescale.optim import Optimizer, adamw, lamb, muon, partition, per_tensor
-from purescale.optim.per_tensor import _rounds
+from purescale.optim.whole import _rounds
 from tests.optim.reference import LAYOUTS, SHAPES, Torch, close, on_layout, simulate, tensors, train
 
 each_layout = pytest.mark.parametrize("layout", ["plain", *LAYOUTS])

@@ -24,6 +24,7 @@ from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.layout.sharded import Sharded
 from purescale.optim import Optimizer, flatten_state
 from purescale.optim.built_in import BuiltIn
+from purescale.optim.combinators import with_states
 from purescale.optim.from_torch import FromTorch
 from purescale.optim.optimizer import bind
 from purescale.optim.param_groups import param_groups
@@ -147,11 +148,11 @@ def _as_torch_state(
             keys[places[slot, path]] = full
         else:
             raise ValueError(f"{slot!r} of {path!r} is no slot: write flatten_state(..., by_name=True)")
-    chain = (bound := bind(opt, params)).chain
-    links = zip(chain.links, chain.split(form[1]), strict=True)
-    count = max((int(own[COUNT]) for (x, _), own in links if isinstance(x, BuiltIn | FromTorch)), default=0)
-    for (own, _), group in zip(param_groups(chain, bound.outline), flat["param_groups"], strict=True):
-        group |= _scheduler_options(own.lr if own else None, group, count) | {"param_names": group["params"]}
+    bound = bind(opt, params)
+    states = with_states(bound.transform, form[1], bound.trainable(params))
+    count = max((int(own[COUNT]) for x, own, _ in states if isinstance(x, BuiltIn | FromTorch)), default=0)
+    for own, group in zip(param_groups(bound.transform, bound.outline), flat["param_groups"], strict=True):
+        group |= _scheduler_options(own.lr, group, count) | {"param_names": group["params"]}
     return {**flat, **others, UPDATES: count, "slots": slots}, keys
 
 
