@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from purescale.hub.private import MEAN_RESIZERS, initialise, transformers
+from purescale.modules.huggingface import unfilled_token_backups
 from purescale.modules.pretrained import Init
 from purescale.modules.private import IS_INITIALISED
 from purescale.trees.generators import fold_key, seeded
@@ -47,6 +48,8 @@ class EditedModel:
                 "an adapter was merged or loaded into meta weights, which keep no values. Load it with "
                 "peft.PeftModel.from_pretrained, and merge it only into a model that transformers has loaded"
             )
+        if unfilled and hasattr(self._model, "peft_config"):
+            _require_whole_in_layers(self._model)
         for path in sorted(unfilled):
             self._source(path, 0)
 
@@ -64,8 +67,7 @@ class EditedModel:
             if (original := re.sub(r"\.modules_to_save\.[^.]+", ".original_module", name)) != name:
                 return self._source(original, seed)
             for layer in ancestors(name) if hasattr(self._model, "peft_config") else ():
-                # peft's wrappers pass on what their class lacks to the layer inside.
-                if hasattr(type(self._model.get_submodule(layer)), "get_base_layer"):
+                if _is_adapted(self._model.get_submodule(layer)):
                     return partial(self._adapted, layer, name, seed)
             if self._now[name] in self._first_names or self._is_resized(name):
                 return partial(self._pretrained, name, seed)
@@ -117,6 +119,26 @@ class EditedModel:
                 vars(config).update(dict.fromkeys(vars(config).keys() & _BEYOND_A_LAYER))
                 import_module("peft").inject_adapter_in_model(config, holder, adapter)
         return holder.get_parameter(name).detach()  # type: ignore[no-any-return]
+
+
+def _is_adapted(layer: nn.Module) -> bool:
+    return hasattr(type(layer), "get_base_layer")  # peft's wrappers pass on what their class lacks.
+
+
+def _require_whole_in_layers(model: Any) -> None:
+    """`EditedModel` makes one layer's parameters again, but no buffers and nothing that layers share."""
+    tuners = import_module("peft.mapping").PEFT_TYPE_TO_TUNER_MAPPING
+    kinds = [config.peft_type for config in model.peft_config.values() if config.peft_type in tuners]
+    buffers = dict(model.named_buffers())
+    lost = [
+        f"its buffer {name!r}" for name, x in (buffers | unfilled_token_backups(buffers)).items() if x.is_meta
+    ]
+    lost += [f"what {kind.value} shares among layers" for kind in kinds if tuners[kind].uses_shared_state]
+    if lost:
+        raise ValueError(
+            f"this adapter cannot start on a meta model, where peft drops the values of {lost[0]}. "
+            "Load the model with transformers, add the adapter, then call ps.functional and ps.shard"
+        )
 
 
 def _start_at_mean(method: str, old: Any, new: nn.Module, *args: Any) -> None:

@@ -246,6 +246,19 @@ def test_what_cannot_start_on_meta_or_be_turned_off_is_named(base):
             ps.functional(model)[0].without_adapters()
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.VeraConfig(r=2, target_modules=["q_proj"]),
+        peft.VBLoRAConfig(r=2, vector_length=16, num_vectors=4, target_modules=["q_proj"]),
+        peft.OFTConfig(oft_block_size=8, target_modules=["q_proj"]),
+    ],
+)
+def test_an_adapter_with_buffers_or_shared_weights_is_refused_on_meta(config, base):
+    with pytest.raises(ValueError, match=r"cannot start on a meta model.*Load the model with transformers"):
+        start(base, adapt(lambda: config))
+
+
 @slow
 def test_a_new_head_and_its_copy_start_alike(base, tmp_path):
     model, init = ps.meta_pretrained(base, hf.AutoModelForSequenceClassification, pad_token_id=0)
