@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from purescale.checkpoint.folders import DELETING, SAVING, StepFolder, look_at
-from purescale.checkpoint.manifest import DATA_FILE, MANIFEST, Damaged, read_manifest
+from purescale.checkpoint.manifest import DATA_FILE, MANIFEST, read_manifest
 from purescale.checkpoint.storage import (
+    Damaged,
     Place,
     durably,
     for_each,

@@ -18,17 +18,22 @@ from torch import Tensor
 
 from purescale.checkpoint.manifest import (
     SAFETENSORS_TYPES,
-    Damaged,
     Manifest,
     Slice,
     StoredTensor,
     checksum,
     read_manifest,
-    size_of,
-    unreadable,
 )
 from purescale.checkpoint.regions import Region
-from purescale.checkpoint.storage import REQUEST_BYTES, Place, byte_range
+from purescale.checkpoint.storage import (
+    REQUEST_BYTES,
+    Damaged,
+    Place,
+    byte_range,
+    read_range,
+    reading,
+    size_of,
+)
 
 BLOCK_BYTES = 1 << 19
 """A rank reads up to a block too much at each end of a slice, and each block adds 8 bytes to the manifest."""
@@ -53,6 +58,10 @@ def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
     for start in range(0, size, length):
         block = flat if size <= length else flat[start : start + length]
         yield block.cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def host_copy(values: torch.Tensor) -> torch.Tensor:
+    return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def checksums_of(tensor: Tensor) -> str:
@@ -84,7 +93,7 @@ class StepReader(ExitStack):
         super().__init__()
         self.folder, self.manifest = folder, manifest or read_manifest(folder)
         self.read_by: dict[str, int] = {}
-        """For each name, the rank that knows all its slices, if several ranks have read the manifest."""
+        """By first name, the rank that knows all its slices, if several ranks have read the manifest."""
         self._checked: set[str] = set()
         self._held: dict[str, BufferedReader] = {}
 
@@ -108,48 +117,41 @@ class StepReader(ExitStack):
                 for source, target in pairs:
                     target.view(out, region.start).copy_(source.view(values, start))
 
-    def flat(self, name: str, stored: StoredTensor, most: int = sys.maxsize) -> Tensor:
-        out = torch.empty(min(math.prod(stored.shape), most), dtype=stored.dtype, device="cpu")
-        self.read_into(out, name, stored, Region(0, len(out)))
+    def flat(self, name: str, stored: StoredTensor, start: int = 0, most: int = sys.maxsize) -> Tensor:
+        """A tensor's values from `start` on, in row-major order."""
+        out = torch.empty(min(math.prod(stored.shape) - start, most), dtype=stored.dtype, device="cpu")
+        self.read_into(out, name, stored, Region(start, start + len(out)))
         return out
 
-    def blocks(self, name: str, stored: StoredTensor, *, in_order: bool = True) -> Iterator[Tensor]:
-        """A tensor's values, a few blocks at a time: in row-major order, or else as its slices hold them."""
-        is_split = in_order and any(piece.share for piece in stored.slices)
-        size = self.manifest.block_bytes
-        size *= 1 if isinstance(self.folder, Path) and not is_split else max(REQUEST_BYTES // size, 1)
-        runs = [(Region(0, math.prod(stored.shape)), stored)] if is_split else []
-        runs = runs or [(piece.region, stored._replace(slices=(piece,))) for piece in stored.slices]
-        for run, source in runs:
-            for start in range(run.start, run.stop, length := size // stored.dtype.itemsize):
-                block = torch.empty(min(length, run.stop - start), dtype=stored.dtype, device="cpu")
-                self.read_into(block, name, source, Region(start, start + len(block), run.share))
-                yield block
+    def chunks(self, name: str, stored: StoredTensor) -> Iterator[Tensor]:
+        """All of them, a few megabytes at a time."""
+        length = (
+            8 * BLOCK_BYTES if isinstance(self.folder, Path) else REQUEST_BYTES
+        ) // stored.dtype.itemsize
+        return (self.flat(name, stored, start, length) for start in range(0, math.prod(stored.shape), length))
 
     def read_slice(self, out: Tensor, name: str, piece: Slice, start: int) -> None:
         """Fill `out` with the slice's elements from `start` on, which it must have."""
-        stop, length = start + len(out), self.manifest.block_bytes // out.itemsize
-        first, path = (start - piece.start) // length, self.folder / piece.file
-        lows = range(piece.start + first * length, stop, length)
-        ends = (
-            piece.offset + (x - piece.start) * out.itemsize
-            for x in (lows[0], min(lows[-1] + length, piece.stop))
-        )
-        try:
-            with self._open(piece.file, *ends) as file:
-                for index, low in enumerate(lows, first):
-                    high = min(low + length, piece.stop)
-                    wanted = range(max(low, start), min(high, stop))
-                    target = out[wanted.start - start : wanted.stop - start]
-                    direct = out.is_cpu and len(wanted) == high - low
-                    block = target if direct else torch.empty(high - low, dtype=out.dtype, device="cpu")
-                    whole = file.readinto(memory := memory_of(block)) == block.nbytes
-                    if not whole or checksum(memory) != piece.crc32[8 * index : 8 * index + 8]:
-                        raise Damaged(f"{path} is damaged: the checksum of {name!r} does not match")
-                    if not direct:
-                        target.copy_(block[wanted.start - low : wanted.stop - low])
-        except OSError as error:
-            raise unreadable(path, error) from error
+        length, path = self.manifest.block_bytes // out.itemsize, self.folder / piece.file
+        start, size = start - piece.start, piece.stop - piece.start
+        stop = start + len(out)
+        lows = range(start - start % length, stop, length)
+        ends = (piece.offset + x * out.itemsize for x in (lows[0], min(lows[-1] + length, size)))
+        with reading(path), self._open(piece.file, *ends) as file:
+            for index, low in enumerate(lows, start // length):
+                high = min(low + length, size)
+                target = out[max(low - start, 0) : high - start]
+                direct = out.is_cpu and len(target) == high - low
+                block = target if direct else torch.empty(high - low, dtype=out.dtype, device="cpu")
+                whole = file.readinto(memory := memory_of(block)) == block.nbytes
+                if not whole or checksum(memory) != piece.crc32[8 * index : 8 * index + 8]:
+                    raise Damaged(f"{path} is damaged: the checksum of {name!r} does not match")
+                if not direct:
+                    target.copy_(block[max(start - low, 0) : stop - low])
+
+    def is_repeated(self, first: str, second: str) -> bool:
+        """Whether two entries are one tied weight. Our own format stores that once."""
+        return False
 
     def _open(self, name: str, start: int, stop: int) -> AbstractContextManager[BufferedReader]:
         if held := self._held.get(name):
@@ -160,8 +162,7 @@ class StepReader(ExitStack):
             if (size := size_of(path)) != expected.bytes:
                 problem = "truncated" if size < expected.bytes else "damaged"
                 raise Damaged(f"{path} is {problem}: it has {size} bytes, not {expected.bytes}")
-            with byte_range(path, 0, expected.header_bytes) as file:
-                if checksum(file.read(expected.header_bytes)) != expected.header_crc32:
-                    raise Damaged(f"{path} is damaged: the checksum of its header does not match")
+            if checksum(read_range(path, 0, expected.header_bytes)) != expected.header_crc32:
+                raise Damaged(f"{path} is damaged: the checksum of its header does not match")
             self._checked.add(name)
         return byte_range(path, start, stop)

@@ -3,15 +3,16 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from purescale.checkpoint.data_files import StepReader, memory_of
+from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.formats.dcp_files import DcpReader
 from purescale.checkpoint.manifest import DTYPES, SAFETENSORS_TYPES, Manifest, StoredTensor
-from purescale.checkpoint.model_files import into_files, model_folder, weights_file
+from purescale.checkpoint.model_files import file_names, into_files, model_writer
 from purescale.checkpoint.names import is_within, top_of
 from purescale.checkpoint.steps import read_step
 from purescale.checkpoint.storage import Location, locate
@@ -79,13 +80,10 @@ def export(
         files, configs = into_files(metas, max_file_bytes), _config(reader.manifest, config, dtype)
         if configs and (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != configs[CONFIG]:
             raise ValueError(f"{folder / CONFIG} is in the way: delete it, or write to another folder")
-        with model_folder(folder, files, configs) as names:
-            for name, tensors in files.items():
-                with weights_file(folder / name, tensors) as file:
-                    for _, source, stored, target in map(weights.__getitem__, tensors):
-                        for block in reader.blocks(source, stored):
-                            rounded = cast_in_range(block, target, repr(source))
-                            file.write(memory_of(rounded))
+        with model_writer(folder, files, configs) as append:
+            for name, source, stored, target in map(weights.__getitem__, chain(*files.values())):
+                append(name, (cast_in_range(x, target, repr(source)) for x in reader.chunks(source, stored)))
+        names = file_names(files, configs)
         return [folder / name if isinstance(folder, Path) else str(folder / name) for name in names]
 
     return read_step(directory, None, step, write, DcpReader)[0]

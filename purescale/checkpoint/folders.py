@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from purescale.checkpoint.manifest import DATA_FILE, DCP_METADATA, MANIFEST, Damaged, read_manifest
+from purescale.checkpoint.manifest import DATA_FILE, DCP_METADATA, MANIFEST, read_manifest
 from purescale.checkpoint.manifest_parts import read_part
-from purescale.checkpoint.storage import Place, listdir, listings_below
+from purescale.checkpoint.storage import Damaged, Place, listdir, listings_below
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _FEW_STEPS = 16

@@ -6,22 +6,20 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.names import NamedTree
+from purescale.checkpoint.names import NamedTree, nodes_in
 from purescale.comm import Backend
 from purescale.comm.agreement import raising_together
 from purescale.layout.sharded import Sharded, describe, local_pieces
 from purescale.layout.split import Share, share_of
-from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree, join, walk
+from purescale.trees.outline import PyTree, join
 from purescale.trees.params import Params
 
 _AT_ONCE = 2**20
 
 
-def frozen_names(tree: PyTree) -> Iterator[str]:
-    for path, node in walk(tree, stop_at=(Lags, Params, Sharded)):
-        if isinstance(node, Params | Sharded):
-            yield from (join(path, name) for name in describe(node).frozen)
+def frozen_names(tree: PyTree) -> set[str]:
+    models = ((path, node) for path, node in nodes_in(tree) if isinstance(node, Params | Sharded))
+    return {join(path, name) for path, node in models for name in describe(node).frozen}
 
 
 def fingerprints(tree: NamedTree, names: Collection[str], backend: Backend) -> dict[str, str]:

@@ -12,18 +12,18 @@ import torch
 
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.manifest import (
-    Damaged,
     Manifest,
-    ManifestEntry,
     StoredTensor,
     decode_copy,
+    decode_entry,
     decoded,
     encode_copy,
+    encode_entry,
     head_of,
 )
 from purescale.checkpoint.manifest_parts import is_whole, read_part
 from purescale.checkpoint.regions import Region, as_ranges
-from purescale.checkpoint.storage import Place
+from purescale.checkpoint.storage import Damaged, Place
 from purescale.comm import Backend
 from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.trees.private import untransformed
@@ -43,42 +43,34 @@ def opened_together(kind: type[StepReader], folder: Place, backend: Backend) -> 
     def join_parts() -> Any:
         nonlocal own
         if part and all(told) and is_whole(part.head, (crc for crc, _ in told)):
-            names = [name for _, rows in told for row in rows for name in row[0]]
+            names = [name for _, rows in told for row in rows for name in row["names"]]
             if len(names) == len(set(names)):
                 return head_of(part.manifest), [rows for _, rows in told]
         own = kind(folder).manifest  # It is torch's, damaged, or was laid out in other lines.
         return head_of(own), [_outline(own)]
 
     head, parts = on_first_rank(backend, join_parts, kinds=[Damaged])
-    known = {x.names[0]: x for x in own.entries} if own and backend.rank < len(parts) else {}
-    by_rank = {name: x.copies for name, x in known.items() if len(x.copies) == backend.size}
-    theirs = {r: {k: encode_copy(x[r]) for k, x in by_rank.items()} for r in range(backend.size) if by_rank}
-    mine = {name: copy for copies in routed(theirs, backend).values() for name, copy in copies.items()}
-    entries = tuple(
-        known.get(names[0]) or ManifestEntry(tuple(names), (decode_copy(mine.get(names[0], copy)),) * count)
-        for rows in parts
-        for names, count, copy in rows
-    )
+    known = own.by_name if own and backend.rank < len(parts) else {}
+    entries = tuple(known.get(row["names"][0]) or decode_entry(row) for rows in parts for row in rows)
     reader = kind(folder, replace(decoded(head | {"entries": []}), entries=entries))
-    reader.read_by = {name: rank for rank, rows in enumerate(parts) for row in rows for name in row[0]}
+    reader.read_by = {row["names"][0]: rank for rank, rows in enumerate(parts) for row in rows}
     return reader
 
 
-def _outline(manifest: Manifest) -> list[Any]:
+def _outline(manifest: Manifest) -> list[dict[str, Any]]:
     def bare(copy: Any) -> Any:
         return copy._replace(slices=()) if len(getattr(copy, "slices", ())) > _FEW_SLICES else copy
 
-    return [(names, len(copies), encode_copy(bare(copies[0]))) for names, copies in manifest.entries]
+    return [encode_entry(entry._replace(copies=tuple(map(bare, entry.copies)))) for entry in manifest.entries]
 
 
 def slices_for(
     reader: StepReader, wanted: Sequence[tuple[str, Region]], backend: Backend
 ) -> list[StoredTensor]:
-    """For each stored name and region that this rank wants, its copy with the slices that meet it."""
+    """For each entry's first name and region that this rank wants, its copy with the slices that meet it."""
 
     def own_copy(name: str) -> Any:
-        copies = reader.manifest.by_name[name].copies
-        return copies[backend.rank if len(copies) > 1 else 0]
+        return reader.manifest.by_name[name].copy_of(backend.rank)
 
     @cache
     def extents(name: str) -> Any:
@@ -101,19 +93,6 @@ def slices_for(
     for index, copy in (row for rows in routed(answers, backend).values() for row in rows):
         found[index] = decode_copy(copy)
     return found
-
-
-def slices_to_verify(reader: StepReader, backend: Backend) -> list[tuple[str, Any]]:
-    """Those of this rank's share of the files."""
-    ranks, shares = (
-        {file: n % backend.size for n, file in enumerate(reader.manifest.files)},
-        defaultdict(list),
-    )
-    for entry in reader.manifest.entries:
-        for stored in entry.tensors if reader.read_by.get(name := entry.names[0], 0) == backend.rank else ():
-            for piece in stored.slices:
-                shares[ranks[piece.file]].append((name, encode_copy(stored._replace(slices=(piece,)))))
-    return [(name, decode_copy(copy)) for rows in routed(shares, backend).values() for name, copy in rows]
 
 
 def routed(messages: Mapping[int, Any], backend: Backend) -> dict[int, Any]:

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby, pairwise
 from operator import attrgetter, itemgetter
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from purescale.checkpoint.regions import Ranges, Region, as_ranges, shape_of
-from purescale.checkpoint.storage import Place, file_size
+from purescale.checkpoint.storage import Damaged, Place, reading, size_of
 from purescale.trees.dtypes import name_of
 
 FORMAT = "purescale-checkpoint"
@@ -50,10 +49,6 @@ SAFETENSORS_TYPES = {
 DTYPES = {name_of(dtype): dtype for dtype in (*SAFETENSORS_TYPES, torch.complex128)}
 
 Scalar: TypeAlias = bool | int | float | str | bytes | None
-
-
-class Damaged(ValueError):
-    """A checkpoint's files are not as they were written, or cannot be read."""
 
 
 class Slice(NamedTuple):
@@ -104,6 +99,9 @@ class ManifestEntry(NamedTuple):
     def tensors(self) -> list[StoredTensor]:
         return [copy for copy in self.copies if isinstance(copy, StoredTensor)]
 
+    def copy_of(self, rank: int) -> Any:
+        return self.copies[rank if len(self.copies) > 1 else 0]
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -135,10 +133,7 @@ def encode(manifest: Manifest) -> bytes:
         for copy in entry.copies
     )
     head = {"format": FORMAT, "version": VERSION if is_new else 1} | head_of(manifest)
-    entries = []
-    for names, copies in manifest.entries:
-        values = list(map(encode_copy, copies))
-        entries.append({"names": names} | (values[0] if len(values) == 1 else {"by_rank": values}))
+    entries = list(map(encode_entry, manifest.entries))
     data = head | {"crc32": checksum(canonical(head | {"entries": entries})), "entries": entries}
     text = f"{json.dumps(data)}\n".replace('{"names": ', '\n {"names": ').encode()
     if len(text) > MAX_MANIFEST_BYTES:
@@ -165,10 +160,10 @@ def read_manifest(folder: Place) -> Manifest:
     path = folder / MANIFEST
     if (size := size_of(path)) > MAX_MANIFEST_BYTES:
         raise Damaged(f"{path} has {size} bytes, and a manifest has at most {MAX_MANIFEST_BYTES}")
+    with reading(path):
+        text = path.read_bytes()
     try:
-        data = json.loads(path.read_bytes())
-    except OSError as error:
-        raise unreadable(path, error) from None
+        data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: it is not JSON ({error})") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
@@ -189,10 +184,7 @@ def read_manifest(folder: Place) -> Manifest:
 
 def decoded(data: dict[str, Any]) -> Manifest:
     files = {name: File(*itemgetter(*File._fields)(file)) for name, file in data["files"].items()}
-    entries = tuple(
-        ManifestEntry(tuple(entry["names"]), tuple(map(decode_copy, entry.get("by_rank", [entry]))))
-        for entry in data["entries"]
-    )
+    entries = tuple(map(decode_entry, data["entries"]))
     parts = tuple(map(str, data["parts"])) if "parts" in data else None
     manifest = Manifest(data["step"], data["ranks"], data["block_bytes"], files, entries, parts)
     manifest.omitted.update(data.get("omitted", {}).items())
@@ -200,32 +192,18 @@ def decoded(data: dict[str, Any]) -> Manifest:
     return manifest
 
 
-def size_of(path: Place) -> int:
-    """The size of one of a checkpoint's files."""
-    try:
-        size = file_size(path)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    if size is None:
-        raise Damaged(f"{path} is not a file")
-    return size
-
-
-def unreadable(path: Place, error: OSError) -> Damaged:
-    if not isinstance(error, FileNotFoundError):
-        return Damaged(f"{path} cannot be read: {error.strerror}")
-    folder = path.parent
-    link = (
-        f" ({folder} is a link to {folder.readlink()})"
-        if isinstance(folder, Path) and folder.is_symlink()
-        else ""
-    )
-    return Damaged(f"{path} is missing{link}")
-
-
 def canonical(data: dict[str, Any]) -> bytes:
     """What the checksum covers, so that a tool that changes line ends or indentation does no damage."""
     return json.dumps(data, sort_keys=True, separators=(",", ":")).encode()
+
+
+def encode_entry(entry: ManifestEntry) -> dict[str, Any]:
+    values = list(map(encode_copy, entry.copies))
+    return {"names": entry.names} | (values[0] if len(values) == 1 else {"by_rank": values})
+
+
+def decode_entry(data: dict[str, Any]) -> ManifestEntry:
+    return ManifestEntry(tuple(data["names"]), tuple(map(decode_copy, data.get("by_rank", [data]))))
 
 
 def encode_copy(copy: StoredTensor | Scalar) -> dict[str, Any]:

@@ -6,18 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from purescale.checkpoint.manifest import (
-    MANIFEST,
-    MAX_MANIFEST_BYTES,
-    VERSION,
-    Manifest,
-    canonical,
-    decoded,
-    size_of,
-)
-from purescale.checkpoint.storage import Place, byte_range
-
-_POLYNOMIAL, _ONE, _ALL = 0xEDB88320, 1 << 31, (1 << 32) - 1
+from purescale.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, VERSION, Manifest, canonical, decoded
+from purescale.checkpoint.storage import Place, byte_range, size_of
 
 
 class ManifestPart(NamedTuple):
@@ -25,7 +15,7 @@ class ManifestPart(NamedTuple):
     """With just this part's entries."""
     head: dict[str, Any]
     crc: tuple[int, int]
-    """That of those entries, and the factor by which so many bytes shift that of what comes before."""
+    """That of those entries' text, and its length."""
 
 
 def read_part(folder: Place, index: int, count: int) -> ManifestPart | None:
@@ -45,8 +35,7 @@ def read_part(folder: Place, index: int, count: int) -> ManifestPart | None:
                 texts += [canonical(entries[-1]), ending[:1]]
         if head["version"] <= VERSION:
             text = b"".join(texts)
-            factor = zlib.crc32(bytes(len(text)), _ONE ^ _ALL) ^ _ALL
-            return ManifestPart(decoded(head | {"entries": entries}), head, (zlib.crc32(text), factor))
+            return ManifestPart(decoded(head | {"entries": entries}), head, (zlib.crc32(text), len(text)))
     return None
 
 
@@ -54,9 +43,6 @@ def is_whole(head: dict[str, Any], crcs: Iterable[tuple[int, int]]) -> bool:
     """Whether all parts together have the manifest's checksum. This is zlib's crc32_combine."""
     before, _, after = canonical({k: x for k, x in head.items() if k != "crc32"}).partition(b'"entries":[]')
     total = zlib.crc32(before + b'"entries":[')
-    for crc, factor in crcs:
-        for bit in reversed(range(32)):
-            crc ^= total * (factor >> bit & 1)
-            total = total >> 1 ^ _POLYNOMIAL * (total & 1)
-        total = crc
+    for crc, length in crcs:  # A CRC is linear, so zeros can stand in for the text.
+        total = crc ^ zlib.crc32(zeros := bytes(length), total) ^ zlib.crc32(zeros)
     return f"{zlib.crc32(after, total):08x}" == head.get("crc32")

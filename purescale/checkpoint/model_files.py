@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, TypeAlias
 
 from torch import Tensor
 
-from purescale.checkpoint.data_files import header_of
+from purescale.checkpoint.data_files import header_of, memory_of
 from purescale.checkpoint.storage import Place, make_folder, names_in, written_whole
 
 Files: TypeAlias = dict[str, dict[str, Tensor]]
@@ -36,39 +36,50 @@ def into_files(tensors: Mapping[str, Tensor], max_file_bytes: int) -> Files:
     return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
 
 
+def file_names(files: Files, configs: Iterable[str]) -> list[str]:
+    return [*files, *configs, *[_INDEX] * (len(files) > 1)]
+
+
 @contextmanager
-def model_folder(out: Place, files: Files, configs: Mapping[str, bytes]) -> Iterator[list[str]]:
-    """The block writes the weights' files. The one that a loader looks for comes last. Gives all names."""
-    found, index = set(names_in(out)), [_INDEX] * (len(files) > 1)
+def model_writer(
+    out: Place, files: Files, configs: Mapping[str, bytes]
+) -> Iterator[Callable[[str, Iterable[Tensor]], None]]:
+    """Gives `write(name, blocks)`, for each tensor in order. The file that a loader looks for comes last."""
+    found, places = set(names_in(out)), {key: name for name, tensors in files.items() for key in tensors}
     remains = set(filter(_REMAINS.fullmatch, found)) if _MARK in found and _INDEX not in found else set()
     if others := sorted(filter(_WEIGHTS.fullmatch, found - remains)):  # A loader might read the old model.
         raise ValueError(f"{out / others[0]} is in the way: delete it, or write to another folder")
+    opened: dict[str, BinaryIO] = {}
+
+    def begin(name: str, data: bytes) -> None:
+        current.close()
+        opened[name] = current.enter_context(written_whole(out / name))
+        opened[name].write(data)
+
+    def write(key: str, blocks: Iterable[Tensor]) -> None:
+        if (name := places[key]) not in opened:
+            begin(name, header_of((each, x.dtype, tuple(x.shape)) for each, x in files[name].items()))
+        for block in blocks:
+            opened[name].write(memory_of(block))
+
     make_folder(out)
     for name in remains:
         (out / name).unlink(missing_ok=True)
     (out / _MARK).touch()
     try:
-        for name, text in configs.items():
-            with written_whole(out / name) as file:
-                file.write(text)
-        yield [*files, *configs, *index]
-        if index:
-            size = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
-            places = {key: name for name, tensors in files.items() for key in tensors}
-            with written_whole(out / _INDEX) as file:
-                text = json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2).encode()
-                file.write(text)
+        with ExitStack() as current:
+            for name, text in configs.items():
+                begin(name, text)
+            yield write
+            if len(files) > 1:
+                size = sum(files[name][key].nbytes for key, name in places.items())
+                begin(
+                    _INDEX,
+                    json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2).encode(),
+                )
     except BaseException:
         with suppress(OSError):
-            for name in (*index, *files, *configs.keys() - found, _MARK):
+            for name in (*reversed(file_names(files, configs.keys() - found)), _MARK):
                 (out / name).unlink(missing_ok=True)
         raise
     (out / _MARK).unlink(missing_ok=True)
-
-
-@contextmanager
-def weights_file(path: Place, tensors: Mapping[str, Tensor]) -> Iterator[BinaryIO]:
-    """The block writes the tensors' bytes, in order."""
-    with written_whole(path) as file:
-        file.write(header_of((key, tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()))
-        yield file

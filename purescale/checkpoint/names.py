@@ -2,9 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -15,9 +14,8 @@ from purescale.checkpoint.manifest import DTYPES, Scalar, StoredTensor
 from purescale.layout.sharded import Sharded, bucket_leaves
 from purescale.layout.unreached import FrozenGradient, Unreached
 from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree, join, walk
+from purescale.trees.outline import PyTree, join
 from purescale.trees.params import Params, Structure
-from purescale.trees.private import register_node
 
 _PLAIN = (Tensor, torch.nn.Parameter, Unreached, FrozenGradient)
 LISTED = "_purescale_listed"
@@ -44,108 +42,84 @@ class NamedTree:
     Attributes:
         nodes: Each with its path, in the tree's order.
         claims: All that the nodes hold, by first name. `Lags` have none: their names are the checkpoint's.
-        keys: The paths of the nodes that are not in a `Params`.
+        top_level: The paths of the tree's top-level entries. Parameters at the root count as one, named "".
+        parts: Those of them that have names within them, unlike the keys of a state dict.
     """
 
     def __init__(self, tree: PyTree) -> None:
-        self._leaves, treespec = optree.tree_flatten(
-            tree, is_leaf=lambda node: isinstance(node, Sharded | Lags), none_is_leaf=True
-        )
-        self._numbered = treespec.unflatten(range(len(self._leaves)))
-        self._positions: list[int] = []
+        self.tree = tree
         self.nodes: list[tuple[str, Any]] = []
         self.claims: dict[str, Claim] = {}
         self.names: set[str] = set()
-        self.keys: set[str] = set()
-        for path, place in walk(self._numbered, stop_at=Params):
-            if isinstance(place, Params):
-                for names, position in zip(_names_in(path, place.structure), place.values(), strict=True):
-                    _require_plain(names[0], self._leaves[position])
-                    self._add(names, int(position))
+        for path, node in nodes_in(tree):
+            if isinstance(node, Params):
+                for names, tensor in zip(_names_in(path, node.structure), node.values(), strict=True):
+                    _require_plain(names[0], tensor)
+                    self._add(names, tensor)
             else:
-                self.keys.add(path)
-                self._add((path,), place)
-
-    @cached_property
-    def top_level(self) -> set[str]:
-        """The paths of the tree's top-level entries. Parameters at the root count as one, named ""."""
-        root = self._numbered
-        if isinstance(root, Params) or optree.tree_is_leaf(root):
-            return {""}
-        return {str(key) for key in getattr(root, "_fields", optree.tree_flatten_one_level(root)[2])}
-
-    @cached_property
-    def parts(self) -> tuple[str, ...]:
-        """Those of the top-level entries that have names within them, unlike the keys of a state dict."""
-        return tuple(sorted(self.top_level - self.names - {""}))
+                self._add((path,), _from_numpy(path, node))
+        self.top_level = {""} if (children := children_of(tree)) is None else set(map(str, children))
+        self.parts = tuple(sorted(self.top_level - self.names - {""}))
 
     def map(self, fn: Callable[[str, Any], Any]) -> PyTree:
         """The tree with `fn(path, node)` in the place of each node."""
-        by_position = {at: fn(*node) for at, node in zip(self._positions, self.nodes, strict=True)}
-        for at, leaf in enumerate(self._leaves):
-            if isinstance(leaf, np.ndarray):
-                by_position[at] = by_position[at].numpy().astype(leaf.dtype, copy=False)
-        return optree.tree_map(by_position.__getitem__, self._numbered)
+        results = (fn(path, node) for path, node in self.nodes)
 
-    def _add(self, names: tuple[str, ...], position: int) -> None:
-        node = self._leaves[position]
-        node = node.item() if isinstance(node, np.generic) else node
-        node = _as_tensor(names[0], node) if type(node) in (np.ndarray, np.memmap) else node
-        self._positions.append(position)
+        def replaced(node: Any) -> Any:
+            if isinstance(node, Params):
+                return Params.tree_unflatten(node.structure, [next(results) for _ in node])
+            if isinstance(node, np.ndarray):
+                return next(results).numpy().astype(node.dtype, copy=False)
+            return next(results)
+
+        return map_nodes(replaced, self.tree)
+
+    def _add(self, names: tuple[str, ...], node: Any) -> None:
         self.nodes.append((names[0], node))
         for claim in _claims_of(names, node):
-            for name in claim.names:
-                if name in self.names:
-                    raise ValueError(f"two leaves of the tree have the name {name!r}; rename one of them")
-                self.names.add(name)
+            if twice := self.names.intersection(claim.names):
+                raise ValueError(f"two leaves of the tree have the name {min(twice)!r}; rename one of them")
+            self.names.update(claim.names)
             self.claims[claim.names[0]] = claim
 
 
-class _Unpacked(dict[Any, Any]):
-    """A pytree node in the place of a dataclass, or of a kind of dict, that is none."""
-
-    def __init__(self, original: Any, values: Iterable[tuple[Any, Any]]) -> None:
-        super().__init__(values)
-        self.original = original
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, tuple[Any, ...]], tuple[Any, ...]]:
-        return tuple(self.values()), (self.original, tuple(self)), tuple(self)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, values: Iterable[Any]) -> Self:
-        return cls(static[0], zip(static[1], values, strict=True))
-
-
-register_node(_Unpacked)
+def children_of(node: Any) -> dict[Any, Any] | None:
+    """By key; None for a leaf or one of our nodes. Unlike optree, it enters dataclasses and any dict."""
+    if node is None or isinstance(node, Lags | Params | Sharded | Tensor):
+        return None
+    if isinstance(node, dict):
+        return dict(node)
+    if not optree.tree_is_leaf(node):
+        children, _, keys, _ = optree.tree_flatten_one_level(node)
+        return dict(zip(getattr(node, "_fields", keys), children, strict=True))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {x.name: getattr(node, x.name) for x in dataclasses.fields(node) if hasattr(node, x.name)}
+    return None
 
 
-def unpacked(tree: PyTree) -> PyTree:
-    """The tree with its dataclasses, and dicts such as a scheduler's Counter, as nodes."""
-
-    def unpack(leaf: Any) -> Any:
-        if optree.tree_is_leaf(leaf) and isinstance(leaf, dict):
-            return _Unpacked(leaf, unpacked(dict(leaf)).items())
-        if optree.tree_is_leaf(leaf) and dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            names = (field.name for field in dataclasses.fields(leaf) if hasattr(leaf, field.name))
-            return _Unpacked(leaf, ((name, unpacked(getattr(leaf, name))) for name in names))
-        return leaf
-
-    return optree.tree_map(unpack, tree, is_leaf=lambda node: isinstance(node, Lags | Params | Sharded))
+def with_children(node: Any, children: dict[Any, Any]) -> Any:
+    """The inverse of `children_of`. As in unpickling, a dataclass's `__post_init__` does not run."""
+    if not isinstance(node, dict) and not optree.tree_is_leaf(node):
+        _, static, _, unflatten = optree.tree_flatten_one_level(node)
+        return unflatten(static, list(children.values()))
+    new, put = copy.copy(node), type(node).__setitem__ if isinstance(node, dict) else object.__setattr__
+    for key, child in children.items():
+        put(new, key, child)
+    return new
 
 
-def repacked(tree: PyTree) -> PyTree:
-    """The inverse of `unpacked`. As in unpickling, no `__init__` or `__post_init__` runs."""
+def nodes_in(tree: PyTree, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each node that has no children, with its dotted path."""
+    if (children := children_of(tree)) is None:
+        yield path, tree
+    for key, child in (children or {}).items():
+        yield from nodes_in(child, join(path, str(key)))
 
-    def pack(node: Any) -> Any:
-        if not isinstance(node, _Unpacked):
-            return node
-        packed = copy.copy(node.original)
-        for key, value in node.items():
-            put = type(packed).__setitem__ if isinstance(packed, dict) else object.__setattr__
-            put(packed, key, repacked(value))
-        return packed
 
-    return optree.tree_map(pack, tree, is_leaf=lambda x: isinstance(x, _Unpacked | Lags | Params | Sharded))
+def map_nodes(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    if (children := children_of(tree)) is None:
+        return fn(tree)
+    return with_children(tree, {key: map_nodes(fn, child) for key, child in children.items()})
 
 
 def top_of(name: str) -> str:
@@ -179,11 +153,13 @@ def _claims_of(names: tuple[str, ...], node: Any) -> Iterator[Claim]:
         yield Claim(names, StoredTensor(node.dtype, tuple(node.shape)))
 
 
-def _as_tensor(name: str, array: Any) -> Tensor:
+def _from_numpy(name: str, leaf: Any) -> Any:
+    if type(leaf) not in (np.ndarray, np.memmap):
+        return leaf.item() if isinstance(leaf, np.generic) else leaf
     try:
-        return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+        return torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
     except TypeError:
-        raise TypeError(f"{name!r} is an array of {array.dtype}, which is not stored: use tolist()") from None
+        raise TypeError(f"{name!r} is an array of {leaf.dtype}, which is not stored: use tolist()") from None
 
 
 def _require_plain(name: str, leaf: Any) -> None:

@@ -6,16 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, overload
 
-import optree
 import torch
 
 from purescale.checkpoint import commit, data_files
+from purescale.checkpoint.comparing import flaws_of
 from purescale.checkpoint.folders import step_path
 from purescale.checkpoint.frozen import fingerprints, frozen_names
-from purescale.checkpoint.keep import begin_step, flaws_of, prune, require_no_worse
+from purescale.checkpoint.keep import begin_step, prune, require_no_worse
 from purescale.checkpoint.manifest import (
     File,
     Manifest,
@@ -27,19 +28,17 @@ from purescale.checkpoint.manifest import (
     encode,
     encode_copy,
 )
-from purescale.checkpoint.names import Claim, NamedTree, unpacked
+from purescale.checkpoint.names import Claim, NamedTree, map_nodes
 from purescale.checkpoint.regions import as_ranges
 from purescale.checkpoint.save_plan import HeldSlice, agree_on_entries, claims_to_save, held_slices
 from purescale.checkpoint.steps import agreed, checked_backend, on_any_rank
 from purescale.checkpoint.storage import Location, Place, durably, for_each, listdir, rename
 from purescale.comm import Backend, CollectiveError, Handle
 from purescale.comm.agreement import on_first_rank, raising_together
-from purescale.layout.sharded import Sharded
 from purescale.sharding.unshard import whole_lags, with_only
 from purescale.trees.dry import refuse_in_dry_run
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree
-from purescale.trees.params import Params
 
 
 @overload
@@ -112,21 +111,24 @@ def save(
     if number is None:
         raise TypeError("step must be an integer, not None")
     folder = folder.absolute() if isinstance(folder, Path) else folder
-    stored = with_lags_as_numbers(unpacked(tree), backend)
+    # A pipeline's devices each know only their own lags.
+    tree = map_nodes(lambda x: whole_lags(x, backend).numbers() if isinstance(x, Lags) else x, tree)
 
     def check() -> tuple[NamedTree, dict[str, Claim]]:
         backend.checks.require()
-        named = NamedTree(stored if frozen else with_only(stored, lambda outline: outline.trainable))
+        named = NamedTree(
+            tree if frozen else map_nodes(lambda x: with_only(x, attrgetter("trainable")), tree)
+        )
         return named, claims_to_save(named, backend)
 
     def take_slices() -> list[HeldSlice]:
         held = held_slices(named, entries, backend)
-        return held if wait else [each._replace(values=host_copy(each.values)) for each in held]
+        return held if wait else [each._replace(values=data_files.host_copy(each.values)) for each in held]
 
     named, claims = raising_together(backend, check)
     entries = agree_on_entries(claims, backend)
     slices = raising_together(backend, take_slices)
-    omitted = {} if frozen else fingerprints(NamedTree(stored), [*frozen_names(stored)], backend)
+    omitted = {} if frozen else fingerprints(NamedTree(tree), frozen_names(tree), backend)
     mark, replaces = on_first_rank(backend, lambda: begin_step(folder, number, entries))
     draft = Manifest(number, backend.size, data_files.BLOCK_BYTES, {}, tuple(entries), named.parts, omitted)
     job = Save(step_path(folder, number) / mark, draft, replaces, keep, keep_every)
@@ -149,19 +151,6 @@ def save(
     future = pool.submit(write_and_commit)
     pool.shutdown(wait=False)
     return Handle(lambda: job.finish(backend, future.result))
-
-
-def with_lags_as_numbers(tree: PyTree, backend: Backend) -> PyTree:
-    """The tree as it is stored. Every rank calls it, since a pipeline's devices each know only their own."""
-    return optree.tree_map(
-        lambda node: whole_lags(node, backend).numbers() if isinstance(node, Lags) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, Lags | Params | Sharded),
-    )
-
-
-def host_copy(values: torch.Tensor) -> torch.Tensor:
-    return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from purescale.checkpoint import commit
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.folders import find_steps, is_dcp, scan
 from purescale.checkpoint.keep import delete_later, require_newest
-from purescale.checkpoint.lookup import opened_together, slices_to_verify
-from purescale.checkpoint.manifest import MANIFEST, Damaged, size_of, unreadable
-from purescale.checkpoint.storage import Location, Place, byte_range, locate, make_folder
+from purescale.checkpoint.lookup import opened_together
+from purescale.checkpoint.manifest import MANIFEST
+from purescale.checkpoint.storage import Damaged, Location, Place, locate, make_folder, read_range, size_of
 from purescale.comm import Backend, agreement
 from purescale.comm.agreement import on_first_rank, raising_together, require_same
 from purescale.comm.backend import local_backend
@@ -75,7 +75,7 @@ def check_folder(directory: Location, backend: Backend | None = None, *, step: i
 
     def find_probe(name: str) -> None:
         if not (folder / name).exists():
-            raise ValueError(_unshared(folder))
+            raise ValueError(unshared(folder))
 
     try:
         raising_together(backend, leave_probe)
@@ -180,7 +180,7 @@ def _count(name: str, value: Any, *, least: int) -> int | None:
     return count
 
 
-def _unshared(folder: Place) -> str:
+def unshared(folder: Place) -> str:
     return f"{folder} is not the same folder on every rank: give all ranks one on a shared file system"
 
 
@@ -199,7 +199,7 @@ def _survey(folder: Place, backend: Backend) -> dict[int, Place]:
     while backend.size > 1 and on_any_rank(backend, lambda: not sees_the_same()):
         before, found = found, on_first_rank(backend, find)
         if found == before:  # Else a save came between the two looks.
-            raise ValueError(_unshared(folder))
+            raise ValueError(unshared(folder))
     return {step: folder / path for step, path in found}
 
 
@@ -214,7 +214,7 @@ def _opened(path: Place, step: int, backend: Backend, dcp: type[StepReader] | No
         return kind, _head(path / MANIFEST) if backend.size > 1 and kind is StepReader else None
 
     kind, identity = raising_together(backend, look, kinds=[Damaged])
-    require_same(backend, [kind.__name__, identity], lambda _: _unshared(path), Damaged)
+    require_same(backend, [kind.__name__, identity], lambda _: unshared(path), Damaged)
     reader = opened_together(kind, path, backend)
     if kind is StepReader and reader.manifest.step != step:
         raise Damaged(f"{path} holds step {reader.manifest.step}: give the folder its own name back")
@@ -224,11 +224,7 @@ def _opened(path: Place, step: int, backend: Backend, dcp: type[StepReader] | No
 
 def _head(manifest: Place) -> str:
     """Its start, whose file names or checksum change when the step is replaced."""
-    try:
-        with byte_range(manifest, 0, size := min(size_of(manifest), 1024)) as file:
-            return file.read(size).hex()
-    except OSError as error:
-        raise unreadable(manifest, error) from None
+    return read_range(manifest, 0, min(size_of(manifest), 1024)).hex()
 
 
 def _identity(path: Place) -> str | None:
@@ -255,10 +251,12 @@ def _way_out(steps: dict[int, Place], step: int, backend: Backend) -> str:
 
 
 def _verify(backend: Backend, reader: StepReader) -> None:
-    def read() -> None:
-        for name, stored in own:
-            for _ in reader.blocks(name, stored, in_order=False):
-                pass
+    """Each rank checks the tensors whose slices it knows."""
 
-    own = slices_to_verify(reader, backend)
+    def read() -> None:
+        for entry in reader.manifest.entries:
+            for stored in entry.tensors if reader.read_by.get(entry.names[0], 0) == backend.rank else ():
+                for _ in reader.chunks(entry.names[0], stored):
+                    pass
+
     raising_together(backend, read, kinds=[Damaged])

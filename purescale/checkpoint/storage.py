@@ -32,6 +32,10 @@ _ERRORS: dict[type, int] = {
 }
 
 
+class Damaged(ValueError):
+    """A checkpoint's files are not as they were written, or cannot be read."""
+
+
 @dataclass(frozen=True)
 class Url:
     """A path in an fsspec file system, with those of `Path`'s methods that checkpoints use.
@@ -105,12 +109,9 @@ class Url:
 
     def _require_bucket(self) -> None:
         """A run whose bucket is misspelt must not start afresh. A user may be let into just one prefix."""
-        try:
-            with suppress(PermissionError):
-                if self.bucket:
-                    replace(self, path=self.bucket).call("info")
-        except FileNotFoundError:
-            raise ValueError(f"{self} is in a bucket that does not exist: make {self.bucket!r}") from None
+        with suppress(PermissionError):
+            if self.bucket and not replace(self, path=self.bucket).exists():
+                raise ValueError(f"{self} is in a bucket that does not exist: make {self.bucket!r}") from None
 
 
 Place: TypeAlias = Path | Url
@@ -176,11 +177,32 @@ def listings_below(folder: Place) -> dict[str, list[str]]:
     return below
 
 
-def file_size(path: Place) -> int | None:
-    """None if it is no regular file."""
-    if isinstance(path, Path):
-        return status.st_size if stat.S_ISREG((status := path.stat()).st_mode) else None
-    return info["size"] if (info := path.call("info"))["type"] == "file" else None
+@contextmanager
+def reading(path: Place) -> Iterator[None]:
+    """Around reads of one of a checkpoint's files."""
+    try:
+        yield
+    except FileNotFoundError:
+        folder, link = path.parent, ""
+        if isinstance(folder, Path) and folder.is_symlink():
+            link = f" ({folder} is a link to {folder.readlink()})"
+        raise Damaged(f"{path} is missing{link}") from None
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+
+
+def size_of(path: Place) -> int:
+    with reading(path):
+        if isinstance(path, Path) and stat.S_ISREG((status := path.stat()).st_mode):
+            return status.st_size
+        if isinstance(path, Url) and (info := path.call("info"))["type"] == "file":
+            return int(info["size"])
+    raise Damaged(f"{path} is not a file")
+
+
+def read_range(path: Place, start: int, length: int) -> bytes:
+    with reading(path), byte_range(path, start, start + length) as file:
+        return file.read(length)
 
 
 def make_folder(path: Place) -> None:

@@ -3,17 +3,18 @@
 import copy
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.data_files import memory_of
-from purescale.checkpoint.model_files import into_files, model_folder, weights_file
+from purescale.checkpoint.data_files import blocks_of
+from purescale.checkpoint.model_files import into_files, model_writer
 from purescale.checkpoint.storage import locate
 from purescale.comm.agreement import raising_together
 from purescale.comm.backend import Backend
@@ -76,21 +77,19 @@ def save_pretrained(
         on_writer(lambda: write_adapters(locate(folder), model, weights, buffers or apply.buffers, dtype))
         return
     plan: _SavePlan = together(partial(_SavePlan, apply, model, outline, buffers, dtype, max_file_bytes))
-    out, configs = on_writer(locate, folder), on_writer(_configs, plan.model)
-    group: list[str] = []
-    ready: dict[str, Tensor] = {}
-    with ExitStack() as whole:
-        on_writer(whole.enter_context, model_folder(out, plan.files, configs))
-        for name, tensors in plan.files.items():
-            with ExitStack() as stack:
-                file = on_writer(stack.enter_context, out and weights_file(out / name, tensors))
-                for key in tensors:
-                    if plan.groups[key] is not group:
-                        group, ready = plan.groups[key], {}
-                        ready = on_writer(plan.convert, group, _gathered(params, plan.paths(group), backend))
-                    on_writer(_append, file, ready, key)
-                on_writer(stack.close)
-        on_writer(whole.close)
+
+    def append(write: Callable[..., None], group: list[str], keys: Iterable[str], weights: Any) -> None:
+        tensors = plan.convert(group, weights)
+        for key in keys:
+            write(key, blocks_of(tensors[key]))
+
+    with ExitStack() as stack:
+        write = on_writer(
+            lambda: stack.enter_context(model_writer(locate(folder), plan.files, _configs(model)))
+        )
+        for group, keys in groupby(chain(*plan.files.values()), plan.groups.__getitem__):
+            on_writer(append, write, group, keys, _gathered(params, plan.paths(group), backend))
+        on_writer(stack.close)
 
 
 def _on_meta(apply: Apply, outline: Outline, buffers: Any, dtype: torch.dtype | None) -> Any:
@@ -176,8 +175,3 @@ def _configs(model: Any) -> dict[str, bytes]:
         if model.can_generate():
             model.generation_config.save_pretrained(folder)
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-
-
-def _append(file: BinaryIO, tensors: Mapping[str, Tensor], key: str) -> None:
-    dense = tensors[key].detach().cpu().contiguous()  # It must outlive the view of its memory.
-    file.write(memory_of(dense))

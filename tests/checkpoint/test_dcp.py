@@ -50,10 +50,10 @@ def torch_steps(model, optimizer, steps, rows=ROWS):
     return losses
 
 
-def continue_here(backend, model, opt, source, target, zero=3, checked=False, **options):
+def continue_here(backend, model, opt, source, target, zero=3, **options):
     apply, params = ps.functional(model)
     params = params if zero is None else ps.shard(params, backend, zero=zero)
-    options |= {"optimizers": {"optim": (opt, params)}} if checked else {}
+    options = {"optimizers": {"optim": (opt, params)}} | options
     tree = read_dcp(source, {"model": params, "optim": opt.init(params)}, backend, **options)
     params, state, losses = tree["model"], tree["optim"], []
     grad_fn = ps.value_and_grad(lambda params, x: (apply(params, x) - x).square().mean(), backend)
@@ -205,9 +205,9 @@ def test_the_state_of_from_torch_comes_in_and_goes_back(tmp_path, theirs, ours, 
     torch_steps(model := new_model(), optimizer := theirs(model), 2)
     dcp.save(state_dicts(model, optimizer), checkpoint_id=tmp_path / "a")
     arguments = new_model(1), ours, tmp_path / "a", tmp_path / "b", zero
-    assert_all_raise(lambda backend: continue_here(backend, *arguments), 2, ValueError, "optimizers=")
-    losses = simulate(lambda backend: continue_here(backend, *arguments, True), 2)[0]
-    here = simulate(lambda b: continue_here(b, *arguments[:2], tmp_path / "b", tmp_path / "c", 2, True), 3)[0]
+    assert_all_raise(lambda b: continue_here(b, *arguments, optimizers=None), 2, ValueError, "optimizers=")
+    losses = simulate(lambda backend: continue_here(backend, *arguments), 2)[0]
+    here = simulate(lambda b: continue_here(b, *arguments[:2], tmp_path / "b", tmp_path / "c", 2), 3)[0]
     load_by_torch(tmp_path / "b", back := new_model(2), optimizer_back := theirs(back))
     expected = torch_steps(model, optimizer, 4)
     assert losses + torch_steps(back, optimizer_back, 2) == pytest.approx(expected, rel=1e-7)
@@ -276,7 +276,9 @@ def test_any_layout_is_written_and_read(tmp_path_factory, source, target):
         write_dcp(folder, saved, mesh, optimizers={"optim": (opt, saved["model"])})
 
     def read(backend):
-        assert_same(read_dcp(folder, *tree(target, backend, 1)), tree(target, backend, 0)[0])
+        like, mesh = tree(target, backend, 1)
+        found = read_dcp(folder, like, mesh, optimizers={"optim": (opt, like["model"])})
+        assert_same(found, tree(target, backend, 0)[0])
 
     folder, opt = tmp_path_factory.mktemp("dcp"), ps.optim.adamw()
     simulate(write, source.ranks)
@@ -315,7 +317,7 @@ def test_weights_that_are_tied_here_must_be_equal_there(tmp_path):
     )
     like = {"model": ps.functional(new_model())[1]}
     assert_all_raise(
-        lambda b: read_dcp(tmp_path, like, b), 3, ValueError, "4.weight' are tied here, but differ"
+        lambda b: read_dcp(tmp_path, like, b), 3, ValueError, "4.weight' are tied here, but are two"
     )
 
 
@@ -349,6 +351,16 @@ def test_damage_is_named(tmp_path, file, change, words):
     dcp.save(tree := {"w": torch.full((64,), 7, dtype=torch.uint8)}, checkpoint_id=tmp_path)
     (tmp_path / file).write_bytes(change((tmp_path / file).read_bytes()))
     assert_all_raise(lambda backend: read_dcp(tmp_path, tree, backend), 2, ValueError, words)
+
+
+@pytest.mark.parametrize("opt", [ps.optim.sgd(0.1), ps.optim.from_torch(torch.optim.Adagrad)])
+def test_a_state_goes_neither_in_nor_out_without_its_optimizer(tmp_path, opt):
+    """Its rate and options would go unchecked, and torch could not load it."""
+    params = ps.functional(new_model())[1]
+    tree, words = {"app": {"optim": opt.init(params)}}, "optimizers={'app.optim': (opt, params)}"
+    assert_all_raise(lambda b: write_dcp(tmp_path, tree, b), 2, ValueError, words)
+    write_dcp(tmp_path, tree, None, optimizers={"app.optim": (opt, params)})
+    assert_all_raise(lambda b: read_dcp(tmp_path, tree, b), 2, ValueError, words)
 
 
 def test_what_cannot_be_written_is_refused(tmp_path):

@@ -12,7 +12,7 @@ import torch
 
 import purescale as ps
 from purescale.checkpoint import manifest
-from purescale.checkpoint.keep import flaws_of
+from purescale.checkpoint.comparing import flaws_of
 from purescale.checkpoint.manifest import DTYPES
 from tests.checkpoint.helpers import (
     LOOKS,

@@ -130,7 +130,9 @@ def test_what_loaders_and_schedulers_keep_comes_back(tmp_path):
 def test_torch_compiles_wrappers_make_no_difference_to_a_name(tmp_path, there, here):
     def tree(prefix, value, backend):
         params = ps.shard({f"{prefix}weight": torch.full((2, 2), value)}, backend)
-        return {"params": params, "state": ps.optim.adamw().init(params)}
+        state = ps.optim.adamw().init(params)
+        state["step_lag"] = state["step_lag"].holding({f"{prefix}weight": int(value)})
+        return {"params": params, "state": state}
 
     def run(backend):
         ps.save(tmp_path, tree(there, 1.0, backend), backend, step=0)

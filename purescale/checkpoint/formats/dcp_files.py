@@ -5,36 +5,32 @@ import math
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
-from functools import partial, reduce
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.data_files import StepReader
+from purescale.checkpoint.data_files import StepReader, checksums_of
 from purescale.checkpoint.manifest import (
     DCP_METADATA,
     DTYPES,
-    Damaged,
     Manifest,
     ManifestEntry,
     Scalar,
     Slice,
     StoredTensor,
-    unreadable,
 )
-from purescale.checkpoint.names import is_within
+from purescale.checkpoint.names import children_of
 from purescale.checkpoint.regions import Ranges, Region, shape_of
-from purescale.checkpoint.storage import Place, byte_range, for_each
-from purescale.optim.state import LOADER
+from purescale.checkpoint.storage import Damaged, Place, for_each, read_range, reading
 
 Way: TypeAlias = tuple[str | int, ...]
 """The keys that lead to a value in torch's nested state dict. Its name joins them with dots."""
 _UNREAD = "<not read: "
 """Begins the string that stands for a value which only an unrestricted pickle could load."""
-UPDATES = "updates"
-"""Beside `param_groups`, where we keep the count of an optimizer for which torch keeps none."""
+_COMPARED = 1 << 20
 _BLOCK_BYTES = 1 << 24
 _DCP = "torch.distributed.checkpoint"
 _RECORDS = {
@@ -74,66 +70,43 @@ class DcpReader(StepReader):
     """A tensor's chunks are its slices. Each is a file of torch.save within a file, and is read whole."""
 
     def __init__(self, folder: Place, manifest: Manifest | None = None) -> None:
-        super().__init__(folder, manifest or _described(folder)[0])
+        super().__init__(folder, manifest or read_metadata(folder)[0])
 
-    def blocks(self, name: str, stored: StoredTensor, *, in_order: bool = True) -> Iterator[Tensor]:
+    def chunks(self, name: str, stored: StoredTensor) -> Iterator[Tensor]:
         return (block for block in self.flat(name, stored).split(_BLOCK_BYTES) if len(block))
 
     def read_slice(self, out: Tensor, name: str, piece: Slice, start: int) -> None:
-        path = self.folder / piece.file
-        try:
-            chunk = _loaded(path, piece.offset, piece.length)
-        except pickle.UnpicklingError as error:
-            raise Damaged(f"{path} is damaged: {name!r} {error}") from None
-        if (
-            not isinstance(chunk, Tensor)
-            or chunk.dtype != out.dtype
-            or chunk.numel() != piece.stop - piece.start
+        chunk = _loaded(path := self.folder / piece.file, piece.offset, piece.length)
+        require_read(name, chunk)
+        if not isinstance(chunk, Tensor) or (chunk.dtype, chunk.numel()) != (
+            out.dtype,
+            piece.stop - piece.start,
         ):
             raise Damaged(f"{path} is damaged: a chunk of {name!r} is not as {DCP_METADATA} describes it")
         out.copy_(chunk.detach().reshape(-1)[start - piece.start :][: len(out)])
 
-
-def swapped(tree: Any, key: str, new: Any) -> tuple[Any, Any]:
-    """Nested dicts with a new value at a dotted key, and the old one."""
-    first, _, rest = key.partition(".")
-    if not isinstance(tree, Mapping) or first not in tree:
-        raise ValueError(f"optimizers= names {key!r}, which is no key of the tree")
-    new, old = swapped(tree[first], rest, new) if rest else (new, tree[first])
-    return {**tree, first: new}, old
+    def is_repeated(self, first: str, second: str) -> bool:
+        """A state dict has a tied weight under each name. Ranks that know the slices compare the starts."""
+        copies = [
+            (name, stored) for name in (first, second) for stored in self.manifest.by_name[name].tensors
+        ]
+        return len({checksums_of(self.flat(name, x, most=_COMPARED)) for name, x in copies if x.slices}) <= 1
 
 
-def state_dict_in(folder: Place, key: str) -> Any:
-    """The optimizer's dict that was saved under `key`. Its tensors are read when they are needed."""
-    manifest, values = _described(folder)
-    reader, root = DcpReader(folder, manifest), dict[Any, Any]()
-
-    def whole(name: str, stored: StoredTensor) -> Tensor:
-        return reader.flat(name, stored).view(stored.shape)
-
-    for way, value in values.items():
-        if not is_within(name := ".".join(map(str, way)), key):
-            continue
-        if isinstance(value, StoredTensor):
-            read, value = (
-                partial(whole, name, value),
-                torch.empty(value.shape, dtype=value.dtype, device="meta"),
-            )
-            setattr(value, LOADER, read)
-            value = read() if value.numel() == 1 else value
-        require_read(name, value)
-        reduce(lambda node, step: node.setdefault(step, {}), way[:-1], root)[way[-1]] = value
-    if "param_groups" not in (found := reduce(lambda node, step: node.get(step, {}), key.split("."), root)):
-        raise ValueError(f"{folder} has no {key}.param_groups, or has them flattened")
-    return {"state": {}} | _with_lists(found)
+def flattened(node: Any, way: Way) -> Iterator[tuple[Way, Any]]:
+    """As torch does, it leaves whole a list or tuple of plain values."""
+    if (children := children_of(node)) is None or _is_plain(node):
+        yield way, node
+        return
+    for key, child in children.items():
+        step = key if isinstance(node, list | tuple) else str(key)
+        yield from flattened(child, way if key == "" else (*way, step))
 
 
-def _with_lists(node: Any) -> Any:
-    """In a way, the keys of a dict are strings, and the positions in a list are numbers."""
-    if not isinstance(node, dict):
-        return node
-    children = {key: _with_lists(child) for key, child in node.items()}
-    return [children[n] for n in range(len(node))] if node and {*node} == {*range(len(node))} else children
+def _is_plain(node: Any) -> bool:
+    return (
+        all(map(_is_plain, node)) if isinstance(node, list | tuple) else isinstance(node, Scalar | np.generic)
+    )
 
 
 def require_read(name: str, value: Any) -> None:
@@ -141,24 +114,25 @@ def require_read(name: str, value: Any) -> None:
         raise ValueError(f"{name!r} is {value.strip('<>')}, which could run any code. Leave it out")
 
 
-def _described(folder: Place) -> tuple[Manifest, dict[Way, Any]]:
-    path = folder / DCP_METADATA
+def read_metadata(folder: Place) -> tuple[Manifest, dict[Way, Any]]:
+    """The folder as a step, and its values by the keys that lead to them."""
+    with reading(path := folder / DCP_METADATA):
+        data = path.read_bytes()
     try:
-        metadata = _MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
+        metadata = _MetadataUnpickler(io.BytesIO(data)).load()
         places = {(key.fqn, vars(key).get("offset")): _checked(x) for key, x in metadata.storage_data.items()}
         described = metadata.state_dict_metadata
         tensors = {name: _tensor(name, x, places) for name, x in described.items() if hasattr(x, "chunks")}
         others = {name: places[name, None] for name in described if name not in tensors}
         ways = {name: (vars(metadata).get("planner_data") or {}).get(name, (name,)) for name in described}
         parts = tuple(sorted({str(way[0]) for way in ways.values() if len(way) > 1}))
-    except OSError as error:
-        raise unreadable(path, error) from None
+    except (pickle.UnpicklingError, ValueError) as error:
+        raise ValueError(f"{path} is not read: {error}") from None
     except Exception as error:  # A damaged pickle raises almost anything.
-        reason = (
-            error if isinstance(error, pickle.UnpicklingError | ValueError) else f"it is damaged ({error!r})"
-        )
-        raise ValueError(f"{path} is not read: {reason}") from None
-    loaded = for_each(folder, lambda x: _value(folder / x.relative_path, x.offset, x.length), others.values())
+        raise ValueError(f"{path} is not read: it is damaged ({error!r})") from None
+    loaded = for_each(
+        folder, lambda x: _loaded(folder / x.relative_path, x.offset, x.length), others.values()
+    )
     values = tensors | dict(zip(others, loaded, strict=True))
     entries = (ManifestEntry((leaf,), (x,)) for name in described for leaf, x in _leaves(name, values[name]))
     return Manifest(0, 1, _BLOCK_BYTES, {}, tuple(entries), parts), {ways[x]: values[x] for x in described}
@@ -192,12 +166,8 @@ def _tensor(name: str, described: Any, places: dict[tuple[str, Any], Any]) -> St
 
 
 def _loaded(path: Place, offset: int, length: int) -> Any:
-    """Raises UnpicklingError, with words for the object, if it is more than tensors and plain data."""
-    try:
-        with byte_range(path, offset, offset + length) as file:
-            data = io.BytesIO(file.read(length))
-    except OSError as error:
-        raise unreadable(path, error) from None
+    """An object that is more than tensors and plain data gives a string that says so."""
+    data = io.BytesIO(read_range(path, offset, length))
     try:
         with zipfile.ZipFile(data) as archive:  # torch.load does not look at the checksums.
             if all(member.CRC or not member.file_size for member in archive.infolist()) and archive.testzip():
@@ -206,16 +176,9 @@ def _loaded(path: Place, offset: int, length: int) -> Any:
         return torch.load(data, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL ([\w.]+)", str(error))
-        raise pickle.UnpicklingError(f"is a pickle of {named[1] if named else 'an unknown kind'}") from None
+        return f"{_UNREAD}it is a pickle of {named[1] if named else 'an unknown kind'}>"
     except Exception as error:
         raise Damaged(f"{path} is damaged or cut short, after byte {offset}: {error}") from None
-
-
-def _value(path: Place, offset: int, length: int) -> Any:
-    try:
-        return _loaded(path, offset, length)
-    except pickle.UnpicklingError as error:
-        return f"{_UNREAD}it {error}>"
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, StoredTensor | Scalar]]:

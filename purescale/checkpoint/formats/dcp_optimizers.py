@@ -1,0 +1,127 @@
+"""An optimizer's state as torch.distributed.checkpoint has it: the dict of `get_optimizer_state_dict`."""
+
+import re
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from purescale.checkpoint.formats.dcp_files import DcpReader, Way, flattened, read_metadata, require_read
+from purescale.checkpoint.manifest import StoredTensor
+from purescale.checkpoint.names import NamedTree, children_of, is_within, nodes_in, with_children
+from purescale.checkpoint.storage import Place
+from purescale.comm import Backend
+from purescale.layout.sharded import Sharded
+from purescale.optim import Optimizer, flatten_state
+from purescale.optim.built_in import BuiltIn
+from purescale.optim.combinators import with_states
+from purescale.optim.from_torch import FromTorch
+from purescale.optim.optimizer import bind
+from purescale.optim.param_groups import param_groups
+from purescale.optim.rates import rate_at
+from purescale.optim.schedulers import ScheduledRate
+from purescale.optim.state import COUNT, LAGS, LOADER
+from purescale.optim.torch_optimizer import REST
+from purescale.sharding.unshard import whole_lags
+from purescale.trees.lags import Lags
+from purescale.trees.outline import PyTree, walk
+
+UPDATES = "updates"
+"""Beside `param_groups`, where we keep the count of an optimizer for which torch keeps none."""
+
+
+def swapped(tree: PyTree, key: str, new: Any) -> tuple[PyTree, Any]:
+    """The tree with a new value at a dotted key, and the old one."""
+    first, _, rest = key.partition(".")
+    if first not in (children := children_of(tree) or {}):
+        raise ValueError(f"optimizers= names {key!r}, which is no key of the tree")
+    new, old = swapped(children[first], rest, new) if rest else (new, children[first])
+    return with_children(tree, children | {first: new}), old
+
+
+def refuse_states(tree: PyTree) -> None:
+    """torch keeps an optimizer's options with its state. Ours does not know them, so the user must tell."""
+    for path, node in nodes_in(tree):
+        if isinstance(node, Lags | bytes) and (found := re.match(rf"(.*?)\.?\b({LAGS}|{REST})\b", path)):
+            raise ValueError(
+                f"{found[1]!r} is an optimizer's state, which torch stores with the optimizer's options: "
+                f"pass optimizers={{{found[1] or 'KEY'!r}: (opt, params)}}"
+            )
+
+
+def as_torch_state(
+    key: str, opt: Optimizer, params: PyTree, state: PyTree, backend: Backend
+) -> tuple[PyTree, dict[str, Way]]:
+    """The state as torch's dict, but for its sharded slots; and the keys that torch has for those, if any."""
+
+    def outlined(node: Any) -> Any:
+        if isinstance(node, Sharded):
+            outline = node.layout.outline
+            return outline.build({path: outline.meta(path) for path in outline.paths})
+        return whole_lags(node, backend) if isinstance(node, Lags) else node
+
+    # A state of meta tensors gives the dict's form with no gather.
+    both: PyTree = params, state
+    form = optree.tree_map(outlined, both, is_leaf=lambda node: isinstance(node, Sharded | Lags))
+    flat: Any = flatten_state(opt, *form, by_name=True)
+    slots = {slot: node for slot, node in walk(state, stop_at=Sharded) if isinstance(node, Sharded)}
+    keys: dict[str, Way] = dict.fromkeys(NamedTree({key: {"slots": slots}}).names, ())
+    places: dict[Way, str] = {
+        (re.sub("(_whole)?(@.*)?$", "", slot), path): f"{key}.slots.{slot}.{path}"
+        for slot, node in slots.items()
+        for path in node.layout.outline.paths
+    }
+    others = {}
+    for (path, *way), value in flattened(flat.pop("state"), ()):
+        slot, full = ".".join(map(str, way)), (*key.split("."), "state", path, *way)
+        if not (isinstance(value, Tensor) and value.is_meta):
+            others[f"state.{path}.{slot}"], keys[f"{key}.state.{path}.{slot}"] = value, full
+        elif (slot, path) in places:
+            keys[places[slot, path]] = full
+        else:
+            raise ValueError(f"{slot!r} of {path!r} is no slot: write flatten_state(..., by_name=True)")
+    bound = bind(opt, params)
+    states = with_states(bound.transform, form[1], bound.trainable(params))
+    count = max((int(own[COUNT]) for x, own, _ in states if isinstance(x, BuiltIn | FromTorch)), default=0)
+    for own, group in zip(param_groups(bound.transform, bound.outline), flat["param_groups"], strict=True):
+        group |= _scheduler_options(own.lr, group, count) | {"param_names": group["params"]}
+    return {**flat, **others, UPDATES: count, "slots": slots}, keys
+
+
+def _scheduler_options(lr: Any, group: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """torch's load fails if an optimizer's group has a key that the checkpoint lacks, and ignores others."""
+    if isinstance(lr, ScheduledRate):
+        return lr.added
+    counts = range(0, count + 1, count // 1000 + 1)
+    return {"initial_lr": max(float(rate_at(lr, n)) for n in counts) if callable(lr) else group.get("lr")}
+
+
+def state_dict_in(folder: Place, key: str) -> Any:
+    """The optimizer's dict that was saved under `key`. Its tensors are read when they are needed."""
+    manifest, values = read_metadata(folder)
+    reader, root = DcpReader(folder, manifest), dict[Any, Any]()
+
+    def lazy(name: str, stored: StoredTensor) -> Tensor:
+        tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        setattr(tensor, LOADER, load := lambda: reader.flat(name, stored).view(stored.shape))
+        return load() if tensor.numel() == 1 else tensor
+
+    for way, value in values.items():
+        if is_within(name := ".".join(map(str, way)), key):
+            require_read(name, value)
+            parent = reduce(lambda node, step: node.setdefault(step, {}), way[:-1], root)
+            parent[way[-1]] = lazy(name, value) if isinstance(value, StoredTensor) else value
+    if "param_groups" not in (found := reduce(lambda node, step: node.get(step, {}), key.split("."), root)):
+        raise ValueError(f"{folder} has no {key}.param_groups, or has them flattened")
+    return {"state": {}} | _with_lists(found)
+
+
+def _with_lists(node: Any) -> Any:
+    """In a way, the keys of a dict are strings, and the positions in a list are numbers."""
+    if not isinstance(node, dict):
+        return node
+    children = {key: _with_lists(child) for key, child in node.items()}
+    return [children[n] for n in range(len(node))] if node and {*node} == {*range(len(node))} else children

@@ -1,0 +1,176 @@
+"""Which stored value goes to each name of a tree, and what either side may lack."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+
+import numpy as np
+from torch import Tensor
+
+from purescale.checkpoint.data_files import StepReader
+from purescale.checkpoint.frozen import fingerprints, frozen_names
+from purescale.checkpoint.manifest import Manifest, ManifestEntry, StoredTensor
+from purescale.checkpoint.names import LISTED, Claim, NamedTree, is_within, nodes_in, top_of
+from purescale.comm import Backend
+from purescale.optim.state import COUNT, LAGS, MOMENTS
+from purescale.trees.lags import Lags
+from purescale.trees.outline import PyTree, ancestors, join, without_wrappers
+
+USUAL_PARTS = ("params", "buffers", "state")
+_KEY = re.compile(r".*\..*|weight(_.*)?")
+"""A key that only a state dict would have."""
+
+
+class Match:
+    """Making one raises unless all of the tree fits. The wrappers of torch.compile in names do not count.
+
+    Attributes:
+        sources: The entry for each first name in the tree that is read, and for each stored lag.
+        kept: The first names that keep the values that they have in the tree.
+        unfrozen: For the path of each `Lags`, the parameters whose moments start from zero, with their names.
+    """
+
+    def __init__(self, like: PyTree, reader: StepReader, backend: Backend, strict: bool, keeps: bool) -> None:
+        self.like, self.reader, self.backend = NamedTree(like), reader, backend
+        stored, claims = reader.manifest.by_name, self.like.claims
+        self._spellings = {without_wrappers(name): name for name in stored}
+        self._omitted = {without_wrappers(name): mark for name, mark in reader.manifest.omitted.items()}
+        lags = {path: node for path, node in self.like.nodes if isinstance(node, Lags)}
+        absent = {name for name, claim in claims.items() if not self._stored(claim.names)}
+        self.unfrozen = {path: self._unfrozen(path.removesuffix(LAGS), absent) for path in lags}
+        zeros = {name for found in self.unfrozen.values() for names in found.values() for name in names}
+        self.kept = absent - zeros if keeps else set()
+        self._require_keepable(strict)
+        wanted = [claim for name, claim in claims.items() if name not in zeros and name not in self.kept]
+        lag_names = (join(path, own) for path, node in lags.items() for own in node.paths)
+        wanted += [Claim((name,), 0) for name in lag_names if self._stored([name])]
+        self.sources = {claim.names[0]: self._entry_for(claim) for claim in wanted}
+        asked = {*self._stored(self.like.names), *(x for path in lags for x in stored if is_within(x, path))}
+        if strict and (extra := _left_over(self.like, reader.manifest, asked)) is not None:
+            raise self._misfit(f"it also has {extra!r}. To leave that out, pass strict=False")
+
+    def require_same_base(self) -> None:
+        """Every rank calls it."""
+        names = [name for name in self.kept if without_wrappers(name) in self._omitted]
+        ours = fingerprints(self.like, names, self.backend)
+        if others := [name for name, mark in ours.items() if mark != self._omitted[without_wrappers(name)]]:
+            raise self._misfit(
+                f"it was trained on another base, whose {others[0]!r} had other values ({len(others)} of "
+                f"{len(ours)} frozen parameters differ). Load the same base, rounded to the same type"
+            )
+
+    def _stored(self, names: Collection[str]) -> list[str]:
+        """Those that the checkpoint has, as it spells them."""
+        stored = self.reader.manifest.by_name
+        found = (name if name in stored else self._spellings.get(without_wrappers(name)) for name in names)
+        return [name for name in found if name is not None]
+
+    def _unfrozen(self, prefix: str, absent: set[str]) -> dict[str, list[str]]:
+        """Parameters that were saved frozen: their weights are known, but only others' moments are stored."""
+        if not absent or not self._stored([prefix + COUNT]):
+            return {}
+        moments = defaultdict[str, dict[str, str]](dict)
+        for name in self.like.claims:
+            slot, _, path = name.removeprefix(prefix).partition(".")
+            if name.startswith(prefix) and slot in MOMENTS:
+                moments[path][slot] = name
+        stored_slots = {slot for own in moments.values() for slot, name in own.items() if name not in absent}
+        known = (*self._spellings, *self._omitted)
+        endings = {name.split(".", dots)[-1] for name in known for dots in range(name.count(".") + 1)}
+        return {
+            path: list(own.values())
+            for path, own in moments.items()
+            if absent.issuperset(own.values())
+            and own.keys() <= stored_slots
+            and without_wrappers(path) in endings
+        }
+
+    def _require_keepable(self, strict: bool) -> None:
+        tops = set(map(top_of, self._omitted))
+        for name in sorted(self.kept & frozen_names(self.like.tree)) if strict and self.kept else ():
+            if top_of(name) in tops and without_wrappers(name) not in self._omitted:
+                raise self._misfit(f"it was trained on another base, which has no {name!r}")
+        for name, node in self.like.nodes:
+            if name in self.kept and isinstance(node, Tensor) and node.is_meta:
+                raise self._misfit(f"it has no {name!r}, and a meta tensor has no values to keep")
+
+    def _entry_for(self, claim: Claim) -> ManifestEntry:
+        """The one that has any of a tied weight's names."""
+        stored, ranks = self.reader.manifest.by_name, self.backend.size
+        name, *aliases = self._stored(claim.names) or [None]
+        if name is None:
+            raise self._lacks(claim.names[0])
+        entry = stored[name]
+        for alias in aliases:
+            if stored[alias] is not entry and not self.reader.is_repeated(name, alias):
+                raise self._misfit(f"{name!r} and {alias!r} are tied here, but are two values there")
+        if (count := len(entry.copies)) not in (1, ranks):
+            raise self._misfit(
+                f"{name!r} differs by rank and was saved by {count} ranks, not {ranks}. "
+                "Leave it out, and make it afresh"
+            )
+        copy = entry.copy_of(self.backend.rank)
+        theirs = StoredTensor(copy.dtype, copy.shape) if isinstance(copy, StoredTensor) else None
+        if claim.held and theirs != (claim.value if isinstance(claim.value, StoredTensor) else None):
+            raise self._misfit(f"{name!r} is {copy!r} there, and {claim.value!r} here")
+        if claim.sharded and count > 1:
+            raise self._misfit(f"{name!r} differs by rank there, so it cannot be sharded here")
+        return entry
+
+    def _lacks(self, name: str) -> ValueError:
+        if without_wrappers(name) in self._omitted:
+            return self._misfit(
+                f"it was saved with frozen=False, so it has no {name!r}. Load the base into the "
+                "tree, and pass missing='keep'"
+            )
+        near = [other for other in self._spellings if is_within(other, top_of(name))]
+        some = ", ".join(map(repr, (near or list(self._spellings))[:3]))
+        return self._misfit(
+            f"it has no {name!r}; its names are like {some or 'nothing'}. "
+            "With missing='keep', ps.restore leaves what is new as it is"
+        )
+
+    def _misfit(self, reason: str) -> ValueError:
+        return ValueError(f"the tree does not fit the checkpoint in {self.reader.folder}: {reason}")
+
+
+def _left_over(like: NamedTree, manifest: Manifest, asked: set[str]) -> str | None:
+    """The name of a stored value that `like` lacks, although it asks for the entry around it."""
+    if not (
+        absent := {without_wrappers(k): entry for k, entry in manifest.by_name.items() if k not in asked}
+    ):
+        return None
+    listed = {path for path, node in like.nodes if hasattr(node, LISTED)}
+    # The first release did not record the parts.
+    parts = {*(USUAL_PARTS if manifest.parts is None else manifest.parts), *like.parts}
+    # The keys of a flat state dict make one entry together.
+    tensors = {path for path, node in nodes_in(like.tree) if isinstance(node, Tensor | np.ndarray)} - listed
+    is_state_dict = any(not _is_under(key, parts) and _KEY.fullmatch(key) for key in tensors)
+    # So do the items of a list, and keys that count up as layer0 or fc1, fc2 do.
+    keys = like.top_level - listed
+    stems = {key[:-1] for key in keys if re.fullmatch(r"\D*0", key)}
+    stems |= {key[:-1] for key in keys if re.fullmatch(r"\D*2", key) and f"{key[:-1]}1" in keys}
+    for name, entry in absent.items():
+        top, _, rest = name.partition(".")
+        is_lost = asked.isdisjoint(entry.names)  # A tied weight needs only one of its names.
+        if is_lost and _is_under(name, like.top_level):
+            return name
+        stem = top.rstrip("0123456789")
+        # One item, as in (params,), is no list of layers unless the others are like it.
+        in_list = stem != top and stem in stems and (len(keys) > 1 or join(f"{stem}0", rest) in like.names)
+        in_state_dict = is_lost and is_state_dict and not _is_under(name, parts)
+        if (in_list or in_state_dict) and _is_weight(name, entry):
+            return name
+    return None
+
+
+def _is_under(name: str, paths: set[str]) -> bool:
+    return name in paths or not paths.isdisjoint(ancestors(name))
+
+
+def _is_weight(name: str, entry: ManifestEntry) -> bool:
+    """Unlike a count, a generator's state or a number, which are entries of their own."""
+    stored = entry.copies[0]
+    if not isinstance(stored, StoredTensor) or len(entry.copies) > 1:
+        return False
+    return "." in name or stored.dtype.is_floating_point or stored.dtype.is_complex
