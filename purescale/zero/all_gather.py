@@ -27,21 +27,26 @@ class Gathered(NamedTuple):
     handle: Handle[None]
 
 
+class _Prefetched(NamedTuple):
+    unit: int
+    turn: int
+    buckets: dict[int, Gathered]
+
+
 def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
     """Start to gather one bucket, in its compute type and on the device."""
-    dtype, group, span = space.buckets[index].compute_dtype, space.shard_groups[index], space.spans[index]
-    size, label, pool = space.padded_sizes[index], f"gather {space.paths[index][0]}", space.pool
-    offload = space.offload if space.layouts[tree := space.tree_of[index]].offload else None
-    source = space.sources.get(index)
+    route, pool = space.routes[index], space.pool
+    dtype, group, source, size = route.bucket.compute_dtype, route.shards, route.source, route.padded_size
+    label, offload = f"gather {route.paths[0]}", space.offload if route.layout.offload else None
     if leaf.dtype == dtype and offload is None and source is None:
         if group.size == 1:
             return Gathered(leaf.data.contiguous(), DONE)
-        if (room := room_around(leaf, span, size)) is not None:
+        if (room := room_around(leaf, route.span, size)) is not None:
             return Gathered(room, group.all_gather(room, label=label))
     buffer = (
-        pool.scratch(size, dtype) if space.is_streamed[tree] else pool.lasting((tree, label), size, dtype)
+        pool.scratch(size, dtype) if route.is_streamed else pool.lasting((route.tree, label), size, dtype)
     )
-    own, start = buffer[span.start : span.stop], partial(group.all_gather, buffer, label=label)
+    own, start = buffer[route.span.start : route.span.stop], partial(group.all_gather, buffer, label=label)
     if source is not None:
         if source == space.pipe.rank:
             own.copy_(leaf.detach(), non_blocking=True)
@@ -59,8 +64,9 @@ def gather(space: Workspace, index: int, leaf: Tensor) -> Gathered:
 
 def _stand_in(space: Workspace, index: int) -> Gathered:
     """Made-up weights, the same on all ranks. Unlike zeros, they seldom lead to NaN."""
+    route = space.routes[index]
     with untransformed():
-        buffer = space.pool.scratch(space.padded_sizes[index], space.buckets[index].compute_dtype).zero_()
+        buffer = space.pool.scratch(route.padded_size, route.bucket.compute_dtype).zero_()
         if buffer.is_floating_point() and buffer.itemsize > 1:
             buffer.uniform_(-0.02, 0.02, generator=torch.Generator(buffer.device).manual_seed(index))
         return Gathered(buffer, Handle(DONE.wait, buffer.device))
@@ -72,7 +78,7 @@ class Streamer:
     def __init__(self, space: Workspace, leaves: Sequence[Tensor], stream: Any) -> None:
         self._space, self._leaves, self._stream = space, leaves, stream
         self._gathered: dict[int, dict[int, Gathered]] = {}  # By unit, then by bucket.
-        self._ahead = deque[tuple[int, int, dict[int, Gathered]]]()  # Prefetched units, and their turns.
+        self._ahead = deque[_Prefetched]()
         self._lazy = WeakValueDictionary[int, LazyBuffer]()  # They refer to this streamer.
         self._units = WeakValueDictionary[int, _StreamedUnit]()
         self.running = Counter[int]()
@@ -83,10 +89,10 @@ class Streamer:
 
     def views(self, index: int) -> tuple[Tensor, ...]:
         """A bucket's lazy weights."""
-        space, number = self._space, self._space.unit_of[index]
+        space, number, route = self._space, self._space.unit_of[index], self._space.routes[index]
         unit = self._units.setdefault(number, _StreamedUnit(self, number, space.units[number]))
         self._lazy[index] = buffer = LazyBuffer(partial(self.fetch, index), space.backend.device, unit)
-        return tuple(map(buffer.view, space.paths[index], space.meta_views[index]))
+        return tuple(map(buffer.view, route.paths, route.meta_views))
 
     def begin(self, sequencer: Sequencer, *, backward: bool, has_plan: bool) -> None:
         self._sequencer, self._latest = sequencer, None
@@ -105,8 +111,8 @@ class Streamer:
 
     def start(self, number: int, turn: int) -> None:
         self._drop_ahead(max(self._space.prefetch - 1, 0))
-        buckets = self._space.units[number].buckets
-        self._ahead.append((number, turn, {i: gather(self._space, i, self._leaves[i]) for i in buckets}))
+        buckets = {i: gather(self._space, i, self._leaves[i]) for i in self._space.units[number].buckets}
+        self._ahead.append(_Prefetched(number, turn, buckets))
 
     def fetch(self, index: int) -> Tensor:
         """The flat buffer of a bucket that an operation is about to read."""
@@ -118,7 +124,7 @@ class Streamer:
                 gathered.handle.wait()
                 gathered.buffer.record_stream(reader)
         elif unit != self._latest:
-            self._enter(unit, self._space.paths[index][0])
+            self._enter(unit, self._space.routes[index].paths[0])
         buffer, handle = self._gathered[unit][index]
         handle.wait()
         return buffer
@@ -129,21 +135,8 @@ class Streamer:
                 f"the weight {path!r}, or one beside it, was read after the call that gathers it had ended. "
                 "Use ps.unshard to keep weights"
             )
-        units = self._space.units
         if is_new := unit not in self._gathered:
-            # The root has parts at both ends of the model, so reading it says nothing about the others.
-            for other in list(self._gathered) if units[unit].path else ():
-                if not self.running[other] and _replaces(units[unit], units[other]):
-                    self._free(other)
-            is_ahead = any(number == unit for number, _, _ in self._ahead)
-            if not (is_ahead or sequencer.require(Transfer(unit, is_gather=True))):
-                self._ahead.appendleft(
-                    (unit, -1, {i: _stand_in(self._space, i) for i in units[unit].buckets})
-                )
-            while self._ahead[0][0] != unit:  # This rank has passed it by.
-                _wait(self._ahead.popleft()[2])
-            _, turn, self._gathered[unit] = self._ahead.popleft()
-            sequencer.useful.add(turn)
+            self._take(unit, sequencer)
         self._latest = unit
         sequencer.advance()
         may_guess = not self._ahead and self._space.prefetch
@@ -154,6 +147,23 @@ class Streamer:
             if (lazy := self._lazy.get(index)) is not None:
                 lazy.hold(buffer)
 
+    def _take(self, unit: int, sequencer: Sequencer) -> None:
+        """Free the units that this one replaces, and take it from those prefetched, or gather it now."""
+        units = self._space.units
+        # The root has parts at both ends of the model, so reading it says nothing about the others.
+        for other in list(self._gathered) if units[unit].path else ():
+            if not self.running[other] and _replaces(units[unit], units[other]):
+                self._free(other)
+        if unit not in [x.unit for x in self._ahead] and not sequencer.require(
+            Transfer(unit, is_gather=True)
+        ):
+            self._gathered[unit] = {index: _stand_in(self._space, index) for index in units[unit].buckets}
+            return
+        while self._ahead[0].unit != unit:  # This rank has passed it by.
+            _wait(self._ahead.popleft().buckets)
+        _, turn, self._gathered[unit] = self._ahead.popleft()
+        sequencer.useful.add(turn)
+
     def _free(self, unit: int) -> None:
         self._latest = None
         _wait(buckets := self._gathered.pop(unit))
@@ -162,7 +172,7 @@ class Streamer:
 
     def _drop_ahead(self, kept: int) -> None:
         while len(self._ahead) > kept:
-            _wait(self._ahead.popleft()[2])
+            _wait(self._ahead.popleft().buckets)
 
 
 class _StreamedUnit(Opaque):
@@ -185,7 +195,7 @@ class _StreamedUnit(Opaque):
 def _following_units(space: Workspace, backward: bool) -> dict[int, int]:
     """What to prefetch with no plan yet: the next unit as registered, or in backward the one before."""
     units = space.units
-    first = {n: (x.tree, space.first_position(x.buckets[0])) for n, x in enumerate(units) if x.path}
+    first = {n: (x.tree, space.routes[x.buckets[0]].position) for n, x in enumerate(units) if x.path}
     pairs = pairwise(sorted(first, key=first.__getitem__, reverse=backward))
     return {a: b for a, b in pairs if (units[a].tree, units[a].stages) == (units[b].tree, units[b].stages)}
 

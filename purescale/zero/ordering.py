@@ -7,8 +7,7 @@ from itertools import compress
 from typing import NamedTuple, Protocol
 from weakref import proxy
 
-import torch
-
+from purescale.comm.collectives import vote
 from purescale.comm.group import CollectiveError, Group
 
 _UNEXPECTED = "next transfer"
@@ -66,9 +65,8 @@ class Sequencer:
             return False
         transfer = None
         while transfer != wanted:
-            self._make(
-                transfer := self.planned.popleft() if self.planned else self._vote(wanted)[0] or wanted
-            )
+            transfer = self.planned.popleft() if self.planned else self._vote(wanted)[0] or wanted
+            self._make(transfer)
         return True
 
     def finish_plan(self) -> None:
@@ -78,9 +76,9 @@ class Sequencer:
     def settle(self, wanted: Callable[[], Transfer | None], flag: bool = False) -> tuple[bool, bool]:
         """Go on until no rank wants more. It says whether any made a needless one, and any had `flag`."""
         self.finish_plan()
-        while (vote := self._vote(wanted(), flag))[0] is not None:
-            self._make(vote[0])
-        return vote[1:]
+        while (agreed := self._vote(wanted(), flag))[0] is not None:
+            self._make(agreed[0])
+        return agreed[1:]
 
     def drop_needless(self) -> None:
         """Keep in `made` those that any rank had a use for. All ranks call it."""
@@ -100,9 +98,8 @@ class Sequencer:
         return None if code < 0 else Transfer(code // 2, bool(code % 2)), bool(any_needless), bool(any_flag)
 
     def _largest(self, values: Sequence[int]) -> list[int]:
-        votes = torch.tensor([*values, self._group.turns, -self._group.turns], device="cpu")
-        self._group.all_reduce(votes, "max", label=self._label).wait()
-        *values, most, minus_fewest = votes.tolist()
+        turns = self._group.turns
+        *values, most, minus_fewest = vote(self._group, [*values, turns, -turns], "max", self._label)
         # NCCL pairs calls by their order alone, so it would hand one unit's weights to another.
         if most != -minus_fewest:
             raise out_of_step(f"one has made {most} gathers and reductions, and another {-minus_fewest}")

@@ -22,11 +22,11 @@ class Reducer:
     """
 
     def __init__(self, space: Workspace, trained: Sequence[int]) -> None:
-        self._space, self._buckets, self._wide = space, space.layout.held, space.sum_dtypes
+        self._space, self._routes = space, space.routes[: len(space.layout.held)]
         self._offload = space.offload if space.layout.offload else None
         self.sequencer: Sequencer | None = None
         """That of the present phase, if it reduces."""
-        self.open_stages = set[int]().union(*space.stages)
+        self.open_stages = {stage for route in self._routes for stage in route.stages}
         self._fresh: dict[int, Sequence[Tensor | None]] = {}  # As autograd gave them.
         self._local: dict[int, Tensor] = {}  # Flat, and this rank's alone.
         self._scattered: dict[int, Tensor] = {}  # This rank's slice, not yet summed over its copies.
@@ -34,7 +34,7 @@ class Reducer:
         self._unclaimed = set(trained if self._offload is None else ())  # Those with no result's buffer yet.
         self._on_host: dict[int, Tensor] = {}  # Where offloaded totals will go.
         if self._offload is not None and trained:
-            forms = [([self._buckets[index].chunk], self._wide[index]) for index in trained]
+            forms = [([self._routes[i].bucket.chunk], self._routes[i].sum_dtype) for i in trained]
             self._on_host = dict(zip(trained, self._offload.host_buffers(forms), strict=True))
         self._in_flight: deque[tuple[int, Handle[None], Iterator[Handle[None]]]] = deque()
         self._size_in_flight = 0
@@ -52,12 +52,11 @@ class Reducer:
 
     def local(self, index: int) -> Tensor:
         """The bucket's flat buffer, to add to in a backward phase. Keep no view of it."""
+        route = self._routes[index]
         if index in self._local:
-            self._local[index] = self._writable(index, self._local[index], self._wide[index])
+            self._local[index] = self._writable(index, self._local[index], route.sum_dtype)
         else:
-            self._local[index] = self._buffer(
-                index, self._space.padded_sizes[index], self._wide[index]
-            ).zero_()
+            self._local[index] = self._buffer(index, route.padded_size, route.sum_dtype).zero_()
         return self._local[index]
 
     def wanted(self) -> Transfer | None:
@@ -73,7 +72,7 @@ class Reducer:
 
     def start(self, number: int, turn: int) -> None:
         """Start to reduce what this rank has of a bucket, be it nothing."""
-        size = self._space.first_sizes[number]
+        size = self._routes[number].common_size
         self._retire(down_to=self._space.most_in_flight - size)
         self._pack(number)
         if number not in self._local:
@@ -97,10 +96,10 @@ class Reducer:
             factor = None if factor is None else factor.cpu()
         if factor is not None and factor.is_cpu and factor == 1:
             factor = None
-        leaves = list(map(self._leaf, range(len(self._buckets))))
+        leaves = list(map(self._leaf, range(len(self._routes))))
         if space.has_ties:
-            self._sum_ties(leaves)
-        for index, bucket in enumerate(self._buckets):
+            _sum_ties(space, leaves)
+        for index, bucket in enumerate(space.layout.held):
             if factor is not None and not bucket.frozen:
                 leaves[index].mul_(factor)
             leaves[index] = leaves[index].to(bucket.dtype)
@@ -108,13 +107,13 @@ class Reducer:
         return Sharded(space.layout, leaves)
 
     def _may_reduce(self, index: int) -> bool:
-        return self._space.reduces_each or self.open_stages.isdisjoint(self._space.stages[index])
+        return self._space.reduces_each or self.open_stages.isdisjoint(self._routes[index].stages)
 
     def _pack(self, index: int) -> None:
         """Add what was received to the bucket's flat buffer."""
         if not (grads := self._fresh.pop(index, None)):
             return
-        bucket, size = self._buckets[index], self._space.padded_sizes[index]
+        bucket, size = self._routes[index].bucket, self._routes[index].padded_size
         if index in self._local:
             flat = self.local(index)
             for entry, grad in zip(bucket.entries, grads, strict=True):
@@ -133,16 +132,16 @@ class Reducer:
             self._local[index] = torch.cat(parts, out=self._buffer(index, size, bucket.dtype))
 
     def _reduce(self, index: int) -> Iterator[Handle[None]]:
-        space, part = self._space, self._local.pop(index)
-        if not space.reduces_each:
+        route, part = self._routes[index], self._local.pop(index)
+        if not self._space.reduces_each:
             note_role("gradients", part)  # It has held their sum over the microbatches.
-        is_last = self.open_stages.isdisjoint(space.stages[index])
-        if (group := space.shard_groups[index]).size > 1:
+        is_last = self.open_stages.isdisjoint(route.stages)
+        if route.shards.size > 1:
             flat = self._on_wire(index, part)
-            part = self._buffer(index, self._buckets[index].chunk, flat.dtype)
-            yield group.reduce_scatter(part, flat, label=f"reduce {space.paths[index][0]}")
+            part = self._buffer(index, route.bucket.chunk, flat.dtype)
+            yield route.shards.reduce_scatter(part, flat, label=f"reduce {route.paths[0]}")
             del flat
-        if space.copy_groups[index].size > 1 and self._offload is None:
+        if route.copies.size > 1 and self._offload is None:
             if not is_last or index in self._scattered:
                 self._add(self._scattered, index, part)
             if not is_last:
@@ -153,10 +152,9 @@ class Reducer:
         yield from steps
 
     def _sum_copies(self, index: int, part: Tensor) -> Iterator[Handle[None]]:
-        space, group = self._space, self._space.copy_groups[index]
-        if group.size > 1:
+        if (route := self._routes[index]).copies.size > 1:
             part = self._writable(index, self._on_wire(index, part))
-            yield group.all_reduce(part, "sum", label=f"reduce {space.paths[index][0]}")
+            yield route.copies.all_reduce(part, "sum", label=f"reduce {route.paths[0]}")
         if self._offload is None:
             self._add(self._total, index, part)
         else:
@@ -177,7 +175,7 @@ class Reducer:
             self._step(size, steps)
 
     def _leaf(self, index: int) -> Tensor:
-        space, bucket, size = self._space, self._buckets[index], len(self._space.spans[index])
+        space, bucket, size = self._space, self._routes[index].bucket, len(self._routes[index].span)
         self._on_host.pop(index, None)
         if index in self._total:
             return self._writable(index, self._total.pop(index))[:size].detach()
@@ -185,26 +183,14 @@ class Reducer:
         zeros = torch.zeros(1 if bucket.frozen else size, dtype=bucket.dtype, device=device)
         return zeros.expand(size).detach()
 
-    def _sum_ties(self, leaves: list[Tensor]) -> None:
-        layout, terms = self._space.layout, {}
-        for index, bucket in enumerate(self._buckets):
-            if not bucket.frozen and len(devices := layout.devices(bucket)) > 1:
-                leaves[index] = leaves[index].to(self._wide[index])
-                terms[index] = {device: torch.empty_like(leaves[index]) for device in devices}
-        sends = [(device, leaves[index]) for index in terms for device in terms[index]]
-        recvs = [pair for by_device in terms.values() for pair in by_device.items()]
-        self._space.pipe.group.exchange(sends, recvs, label="tied gradients").wait()
-        for index, by_device in terms.items():
-            leaves[index] = reduce(Tensor.add_, by_device.values())  # In one order, so the copies stay equal.
-
     def _add(self, sums: dict[int, Tensor], index: int, part: Tensor) -> None:
-        is_first = index not in sums
-        sums[index] = (
-            part.to(self._wide[index]) if is_first else self._writable(index, sums[index]).add_(part)
-        )
+        if index in sums:
+            sums[index] = self._writable(index, sums[index]).add_(part)
+        else:
+            sums[index] = part.to(self._routes[index].sum_dtype)
 
     def _on_wire(self, index: int, x: Tensor) -> Tensor:
-        dtype = (self._space.layout.reduce_dtype if x.is_floating_point() else None) or self._wide[index]
+        dtype = (x.is_floating_point() and self._space.layout.reduce_dtype) or self._routes[index].sum_dtype
         return x if dtype is x.dtype else self._buffer(index, x.numel(), dtype).copy_(x)
 
     def _writable(self, index: int, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -213,11 +199,25 @@ class Reducer:
 
     def _buffer(self, index: int, size: int, dtype: torch.dtype) -> Tensor:
         """The first buffer that has the result's size and type becomes the result."""
-        bucket = self._buckets[index]
+        bucket = self._routes[index].bucket
         if index not in self._unclaimed or (size, dtype) != (bucket.chunk, bucket.dtype):
             return self._space.pool.scratch(size, dtype)
         self._unclaimed.remove(index)
         return self._space.pool.lasting(index, size, dtype)
+
+
+def _sum_ties(space: Workspace, leaves: list[Tensor]) -> None:
+    """Over the pipeline devices that hold one bucket."""
+    terms = {}
+    for index, bucket in enumerate(space.layout.held):
+        if not bucket.frozen and len(devices := space.layout.devices(bucket)) > 1:
+            leaves[index] = leaves[index].to(space.routes[index].sum_dtype)
+            terms[index] = {device: torch.empty_like(leaves[index]) for device in devices}
+    sends = [(device, leaves[index]) for index in terms for device in terms[index]]
+    recvs = [pair for by_device in terms.values() for pair in by_device.items()]
+    space.pipe.group.exchange(sends, recvs, label="tied gradients").wait()
+    for index, by_device in terms.items():
+        leaves[index] = reduce(Tensor.add_, by_device.values())  # In one order, so the copies stay equal.
 
 
 def _fills(grad: Tensor, size: int, dtype: torch.dtype) -> bool:

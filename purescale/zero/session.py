@@ -15,7 +15,6 @@ from torch import Tensor
 
 from purescale.comm.group import DONE
 from purescale.comm.scope import refuse
-from purescale.layout.layout import ShardLayout
 from purescale.layout.sharded import Sharded, bucket_leaves
 from purescale.layout.unreached import as_gradients
 from purescale.trees.devices import outside_inference_mode
@@ -61,12 +60,11 @@ class Session:
         """Without `gathers` it only sums gradients, for a caller that has weights of its own."""
         self._space, device = space, space.backend.device
         own = iter([leaf for tree in (params, *others) for leaf in _leaves_at_home(tree, device)])
-        holds = map(ShardLayout.holds, map(space.layouts.__getitem__, space.tree_of), space.buckets)
-        leaves = [next(own) if is_held else _ELSEWHERE for is_held in holds] if space.sources else list(own)
+        leaves = [next(own) if route.is_held else _ELSEWHERE for route in space.routes]
         space.pool.forget_busy()
         self.stream: Any = torch.accelerator.current_stream(device) if device.type == "cuda" else None
         self.anchor = torch.zeros(0, device=device, requires_grad=True)
-        trained = [index for index in space.indices[0] if differentiate and not space.buckets[index].frozen]
+        trained = [i for i, bucket in enumerate(space.layout.held) if differentiate and not bucket.frozen]
         self._streamer, self.reducer = Streamer(space, leaves, self.stream), Reducer(space, trained)
         self.order = CallOrder(space.peers.group, space.plans, self.reducer, self._streamer)
         self._streams = gathers and space.streams_weights
@@ -76,21 +74,22 @@ class Session:
         self._buffers = {i: (buffer, write_count(buffer)) for i, (buffer, _) in started.items()}
         self._in_flight = {i: handle for i, (_, handle) in started.items() if handle is not DONE}
         self._weights: list[dict[str, Tensor]] = [{} for _ in space.layouts]
+        self._arrivals: list[dict[int, Callable[[], None]]] = [{} for _ in space.layouts]
         with torch.enable_grad():
-            for i, bucket in enumerate(space.buckets if gathers else ()):
-                make = (
-                    partial(bucket.views, started[i].buffer)
-                    if i in started
-                    else partial(self._streamer.views, i)
-                )
-                if differentiate and not (bucket.frozen or space.tree_of[i]):
+            for i, route in enumerate(space.routes if gathers else ()):
+                make = partial(self._streamer.views, i)
+                if not route.is_streamed:
+                    make = partial(route.bucket.views, started[i].buffer)
+                if differentiate and not (route.bucket.frozen or route.tree):
                     views = _Tap.apply(self.anchor, make, partial(Session._receive, proxy(self), i))  # type: ignore[no-untyped-call]
                     run_when_ready(views[0].grad_fn)
                 else:
                     views = make()
                 if space.mesh is not None:
-                    views = map(partial(space.as_whole, space.tree_of[i]), space.paths[i], views)
-                self._weights[space.tree_of[i]].update(zip(space.paths[i], views, strict=True))
+                    views = list(map(partial(space.as_whole, route.tree), route.paths, views))
+                self._weights[route.tree].update(zip(route.paths, views, strict=True))
+                if i in self._in_flight:
+                    self._arrivals[route.tree] |= dict.fromkeys(map(id, views), self._in_flight[i].wait)
         self.weights = self._weights[0]
         self.other_weights = [weight for weights in self._weights[1:] for weight in weights.values()]
 
@@ -101,9 +100,7 @@ class Session:
 
     def tree(self, number: int = 0) -> PyTree:
         """The weights of the parameters, or of one of the others, as a tree that reads like the whole one."""
-        space, weights = self._space, self._weights[number]
-        in_flight = filter(self._in_flight.__contains__, space.indices[number])
-        arrivals = {id(weights[path]): self._in_flight[i].wait for i in in_flight for path in space.paths[i]}
+        space, weights, arrivals = self._space, self._weights[number], self._arrivals[number]
         guard = partial(_guard, dict(zip(map(id, weights.values()), weights, strict=True)), arrivals, {})
         nodes, treespec = optree.tree_flatten(space.layouts[number].outline.build(weights), is_leaf=is_params)
         places = {id(x): at for at, x in walk(treespec.unflatten(nodes), stop_at=Params) if is_params(x)}
@@ -189,17 +186,18 @@ class Session:
         self.require_unwritten()
         self._streamer.end()
         self.weights, self._buffers, self._in_flight = {}, {}, {}
-        self._weights, self.other_weights = [], []
+        self._weights, self._arrivals, self.other_weights = [], [], []
 
     def require_unwritten(self) -> None:
         for index, (buffer, writes) in self._buffers.items():
             if write_count(buffer) != writes:
-                raise written_error(" or ".join(self._space.paths[index]))
+                raise written_error(" or ".join(self._space.routes[index].paths))
 
     def _receive(self, index: int, grads: Sequence[Tensor | None]) -> None:
-        paths = list(compress(self._space.paths[index], map(is_not, grads, repeat(None))))
+        route = self._space.routes[index]
+        paths = list(compress(route.paths, map(is_not, grads, repeat(None))))
         if not self._is_backward:
-            refuse_stray_backward(repr((paths or self._space.paths[index])[0]))
+            refuse_stray_backward(repr((paths or route.paths)[0]))
             return
         self.reach.missing.difference_update(paths)
         self._unseen.difference_update(paths)
