@@ -1,15 +1,13 @@
-"""What the first rank prints: a progress bar, lines for a log or JSON, and then how good the model is."""
+"""What the first rank prints: a progress bar, lines for a log, or JSON."""
 
 import json
 import math
 import resource
 import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from torch import Tensor
 
@@ -18,14 +16,9 @@ from purescale.cli.flags import print_in_any_encoding
 from purescale.cli.job import Job
 from purescale.cli.speed import Speedometer
 from purescale.comm import Backend
-from purescale.models import Text
-from purescale.schedules.chart import printable
 
 BAR_SECONDS = 0.25
 LOG_STEPS = 10
-HELD_OUT_BATCHES = 8
-SAMPLE_BYTES = 200
-TEMPERATURE = 0.7
 
 
 class Reporter:
@@ -104,37 +97,3 @@ def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-@torch.no_grad()
-def show_quality(apply: Callable[..., Any], weights: Mapping[str, Tensor], text: Text, job: Job) -> None:
-    """Print the held-out loss, the experts' load and a sample, from whole weights on one rank."""
-    device = next(iter(weights.values())).device
-
-    def predict(tokens: Tensor) -> tuple[Any, ...]:
-        output = apply(weights, tokens.to(device))
-        return output if job.experts else (output,)
-
-    held_out = text.held_out_batch(HELD_OUT_BATCHES * job.batch)
-    rows = -(-job.batch * job.pipe_devices // (job.ranks * job.microbatches))
-    total, loads = 0.0, []
-    for inputs, targets in zip(held_out["input"].split(rows), held_out["target"].split(rows), strict=True):
-        logits, *usage = predict(inputs)
-        total += F.cross_entropy(logits.flatten(0, 1), targets.flatten().to(device), reduction="sum").item()
-        loads += [load for _, load, _ in usage]
-    print(f"Held-out loss: {total / held_out['target'].numel():.3f} nats a byte")
-    if loads:
-        load = torch.stack(loads).sum(0)
-        print("Expert load:", " ".join(f"{share:.0%}" for share in (load / load.sum()).tolist()))
-    sample = _generate(lambda tokens: predict(tokens)[0], held_out["input"][0].tolist(), job.seed)
-    print("Sample:", *map(printable, sample.expandtabs().split("\n")), sep="\n", flush=True)
-
-
-def _generate(logits_of: Callable[[Tensor], Tensor], prompt: list[int], seed: int) -> str:
-    tokens, generator = list(prompt), torch.Generator().manual_seed(seed)
-    for _ in range(SAMPLE_BYTES):
-        logits = logits_of(torch.tensor([tokens[-len(prompt) :]]))[0, -1].cpu()
-        # Gumbel-max, which unlike multinomial takes the NaN of a run that has diverged.
-        noise = torch.empty_like(logits).exponential_(generator=generator).log()
-        tokens.append(int((logits / TEMPERATURE - noise).argmax()))
-    return bytes(tokens[len(prompt) :]).decode(errors="replace")

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 import purescale as ps
 from purescale.cli.checkpoints import Checkpoints
 from purescale.cli.job import BYTES, Job
-from purescale.cli.reporting import Reporter, show_quality
+from purescale.cli.quality import show_quality
+from purescale.cli.reporting import Reporter
 from purescale.cli.speed import Speedometer
 from purescale.models import Text
 from purescale.pipelining import Pipeline

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from purescale.comm.collectives import all_gather_json, broadcast_json
+from purescale.comm.collectives import all_gather_json, broadcast_json, vote
 from purescale.comm.group import Group
 from purescale.trees.dry import IS_DRY
-from purescale.trees.private import untransformed
 
 T = TypeVar("T")
 Kinds = Sequence[type[Exception]]
@@ -41,11 +40,8 @@ def require_same(
     if backend.group.size == 1:
         return
     digest = int.from_bytes(hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()[:7])
-    with untransformed():
-        extremes = torch.tensor([digest, -digest], device="cpu")
-        backend.group.all_reduce(extremes, "max", label="agreement").wait()
-        if not extremes.sum():
-            return
+    if not sum(vote(backend.group, [digest, -digest], "max", "agreement")):
+        return
     first, *others = all_gather_json(backend.group, facts)
     for rank, other in enumerate(others, start=1):
         if other != first:
@@ -82,11 +78,8 @@ def raising_together(backend: HasGroup, work: Callable[[], T], *, kinds: Kinds =
         result = work()
     except Exception as error:
         cause, failure = error, _described(error, kinds)
-    with untransformed():
-        failures = torch.tensor([failure is not None], dtype=torch.float64, device="cpu")
-        group.all_reduce(failures, label="failures").wait()
-        if not failures:
-            return result
+    if not any(vote(group, [failure is not None], "sum", "failures")):
+        return result
     rank, (index, errno, text) = next(pair for pair in enumerate(all_gather_json(group, failure)) if pair[1])
     kind, text = (*kinds, RuntimeError)[index], f"{text} (on rank {rank})"
     raise (kind(errno, text) if errno else kind(text)) from cause

@@ -428,5 +428,5 @@ def test_bad_input_is_named_in_one_line(command, tmp_path, flags, cause):
 
 
 def test_a_sample_cannot_drive_the_terminal(command, monkeypatch):
-    monkeypatch.setattr("purescale.cli.reporting._generate", lambda *_: "é\x1b[2J\r\n\tx")
+    monkeypatch.setattr("purescale.cli.quality._generate", lambda *_: "é\x1b[2J\r\n\tx")
     assert command("--ranks 1 --steps 1").endswith("Sample:\né\\x1b[2J\\r\n        x\n")

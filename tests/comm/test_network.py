@@ -20,7 +20,7 @@ from tests.comm.test_launching import listening_addresses, pytestmark  # noqa: F
 from tests.helpers import free_port
 
 NAMES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-PATIENCE = timedelta(seconds=60)
+TIMEOUT = timedelta(seconds=60)
 
 
 def connect_anew(backend, host, port, **more):
@@ -62,7 +62,7 @@ def test_a_port_in_use_is_named():
         port = taken.getsockname()[1]
         with (
             pytest.raises(ValueError, match=f"port {port}: .* MASTER_PORT"),
-            network.meet("127.0.0.1", port, 0, 2, PATIENCE),
+            network.rendezvous("127.0.0.1", port, 0, 2, TIMEOUT),
         ):
             pass
 

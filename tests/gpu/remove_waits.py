@@ -17,6 +17,7 @@ WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "s
 HOSTS_ONLY = [
     "shared_memory/",
     "checkpoint/",
+    "dry.py",
     "gloo.py",
     "network.py",
     "processes.py",
@@ -26,7 +27,7 @@ BETWEEN_HOSTS = [
     "(vote",
     "vote.start(",
     "_unread",
-    *(f'label="{label}' for label in ("agreement", "barrier", "object", "group counts", "key", "failures")),
+    *(f'label="{label}' for label in ("object", "group counts", "key")),
 ]
 KEEP_ALIVES = [
     ("trees/devices.py", "torch.empty_like(x, pin_memory=True).copy_(x)", "x"),

@@ -107,7 +107,7 @@ def connect(
     mine = choose_device(device, local_rank)
     make_current(mine)
     rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
-    with network.meet(os.environ["MASTER_ADDR"], port, rank, size, options.patience) as store:
+    with network.rendezvous(os.environ["MASTER_ADDR"], port, rank, size, options.setup_timeout) as store:
         atexit.register(_disconnect)
         world = new_world(store, rank, size, mine, options)
     if str(device) == "cuda" and not world.has_own_gpus:
@@ -123,7 +123,7 @@ def _join_existing_group(device: Asked, options: Options) -> Backend:
         device = default.bound_device_id or torch.device("cuda", torch.cuda.current_device())
     mine = choose_device(device, 0)
     make_current(mine)
-    network.prepare_existing_group(default.get_group_store(), options.patience)
+    network.prepare_existing_group(default.get_group_store(), options.setup_timeout)
     world = World(mine, options, owns_default_group=False)
     if is_any_gpu and not world.has_own_gpus:
         raise ValueError(

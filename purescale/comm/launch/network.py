@@ -19,7 +19,7 @@ from purescale.comm.group import CollectiveError
 LOOPBACK = "127.0.0.1"
 _USUAL_FILES = 1024
 _FILES_A_PEER = 64  # A few for gloo and shared memory, and many for the communicators of NCCL.
-# An earlier backend may keep its store open, and with it the port, so a later `meet` must use that store.
+# An earlier backend may keep its store open, and with it the port, so a later one must use that store.
 _served: dict[tuple[str, int], dist.TCPStore] = {}
 
 
@@ -33,7 +33,7 @@ def allow_files_for(ranks: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
-def serve_store(address: str, port: int, patience: timedelta) -> dist.TCPStore:
+def serve_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
     """A store that listens on `address` or, given "", on all of this host's. torch's own always does that."""
     is_dual = not address and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if is_dual or ":" in address else socket.AF_INET
@@ -43,7 +43,7 @@ def serve_store(address: str, port: int, patience: timedelta) -> dist.TCPStore:
         address or LOOPBACK,
         port,
         is_master=True,
-        timeout=patience,
+        timeout=timeout,
         wait_for_workers=False,
         multi_tenant=True,  # as torch's own, so that a later init_process_group shares the port
         master_listen_fd=listener.detach(),
@@ -51,36 +51,36 @@ def serve_store(address: str, port: int, patience: timedelta) -> dist.TCPStore:
 
 
 @contextmanager
-def meet(host: str, port: int, rank: int, size: int, patience: timedelta) -> Iterator[dist.Store]:
+def rendezvous(host: str, port: int, rank: int, size: int, timeout: timedelta) -> Iterator[dist.Store]:
     """A fresh store of the ranks that were given `host` and `port`, with gloo and NCCL told where to listen.
 
     The block must end only once all ranks have entered it.
     """
     allow_files_for(size)
     is_served = rank > 0 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    first, is_wide = (None, False) if is_served else _serve_at(host, port, size, patience)
-    store = _fresh_part(first or dist.TCPStore(host, port, timeout=patience), rank, size, patience)
+    first, is_wide = (None, False) if is_served else _serve_at(host, port, size, timeout)
+    store = _fresh_part(first or dist.TCPStore(host, port, timeout=timeout), rank, size, timeout)
     listen_on(address := own_address(store, host, size), "GLOO", "NCCL")
     # The ranks have found each other, so a store that had to listen everywhere gives way to another.
-    second = serve_store(address, 0, patience) if is_wide else None
+    second = serve_store(address, 0, timeout) if is_wide else None
     if rank == 0:
         store.set("store", f"{address} {second.port}" if second else "")
     elif moved := store.get("store").decode().split():
-        second = dist.TCPStore(moved[0], int(moved[1]), timeout=patience)
+        second = dist.TCPStore(moved[0], int(moved[1]), timeout=timeout)
     yield second or store
 
 
-def prepare_existing_group(store: dist.Store, patience: timedelta) -> None:
+def prepare_existing_group(store: dist.Store, timeout: timedelta) -> None:
     """A group that exists may use only NCCL, which does not mind what a host's name resolves to."""
     allow_files_for(size := dist.get_world_size())
-    part = _fresh_part(store, dist.get_rank(), size, patience)
+    part = _fresh_part(store, dist.get_rank(), size, timeout)
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     host = store.host if isinstance(store, dist.TCPStore) else socket.gethostname()
     listen_on(own_address(part, host, size), "GLOO")
 
 
-def _fresh_part(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
+def _fresh_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """Keys that these processes share with none before them.
 
     After a restart, torchrun's store still holds the addresses of dead ranks, and its nodes may disagree on
@@ -92,11 +92,11 @@ def _fresh_part(store: dist.Store, rank: int, size: int, patience: timedelta) ->
         attempt: str = store.get(f"purescale/answer/{token}").decode()
         store.add(f"purescale/heard/{attempt}", 1)
         return dist.PrefixStore(attempt, store)
-    deadline = time.monotonic() + patience.total_seconds()
+    deadline = time.monotonic() + timeout.total_seconds()
     greetings = [f"purescale/greeting/{peer}" for peer in range(1, size)]
     while store.add(f"purescale/heard/{token}", 0) < size - 1:
         if time.monotonic() > deadline:
-            raise CollectiveError(f"Not all {size} ranks called connect() in {patience.total_seconds():g} s.")
+            raise CollectiveError(f"Not all {size} ranks called connect() in {timeout.total_seconds():g} s.")
         answers = [f"purescale/answer/{greeting.decode()}" for greeting in store.multi_get(greetings)]
         store.multi_set(answers, [token] * len(answers))  # type: ignore[attr-defined,unused-ignore]
         time.sleep(0.02)
@@ -131,7 +131,7 @@ def listen_on(address: str, *libraries: str) -> None:
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "=" * (library == "NCCL") + name)
 
 
-def _serve_at(host: str, port: int, size: int, patience: timedelta) -> tuple[dist.TCPStore, bool]:
+def _serve_at(host: str, port: int, size: int, timeout: timedelta) -> tuple[dist.TCPStore, bool]:
     """Rank 0's store, and whether it listens everywhere, as it cannot tell where the others will call."""
     if (host, port) in _served:
         return _served[host, port], False
@@ -142,7 +142,7 @@ def _serve_at(host: str, port: int, size: int, patience: timedelta) -> tuple[dis
         addresses = [address for address in addresses if not ip_address(address).is_loopback]
     for address in [*addresses, LOOPBACK if is_alone else ""]:
         try:
-            store = serve_store(address, port, patience)
+            store = serve_store(address, port, timeout)
             return (_served.setdefault((host, port), store), False) if address else (store, True)
         except OSError as error:
             # An address that is not this host's may be forwarded to it, as a container's is.

@@ -58,7 +58,7 @@ def run_processes(
     environment = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
     environment |= {"GLOO_SOCKET_IFNAME": _LOOPBACK_NAME, "NCCL_SOCKET_IFNAME": _LOOPBACK_NAME}
     with ExitStack() as stack:
-        stores = [serve_store(LOOPBACK, 0, options.patience)]
+        stores = [serve_store(LOOPBACK, 0, options.setup_timeout)]
         stack.callback(stores.clear)  # or a traceback would keep its port open
         pairs = (map(stack.enter_context, Pipe()) for _ in range(1 + len(devices)))
         (control, *pipes), ends = zip(*pairs, strict=True)

@@ -113,7 +113,7 @@ def _run(request: LaunchRequest, rank: int) -> bytes:
     torch.set_default_dtype(request.default_dtype)
     fn, args = loads(request.work, device)
     request.work = b""
-    store = dist.TCPStore(LOOPBACK, request.store_port, timeout=request.options.patience)
+    store = dist.TCPStore(LOOPBACK, request.store_port, timeout=request.options.setup_timeout)
     world = new_world(store, rank, len(request.devices), device, request.options)
     for generator in ambient_generators(device):
         generator.seed(request.seeds[rank])

@@ -40,7 +40,7 @@ class Options:
             )
 
     @property
-    def patience(self) -> timedelta:
+    def setup_timeout(self) -> timedelta:
         """A short timeout is meant for calls, and must not fail ranks that are still starting."""
         return timedelta(seconds=max(self.timeout, _SETUP_SECONDS))
 
@@ -52,7 +52,7 @@ def new_world(store: dist.Store, rank: int, size: int, device: torch.device, opt
         # Groups have calls in flight at once. NCCL promises no deadlock only if it keeps their launch order.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
-    dist.init_process_group(backend, None, options.patience, size, rank, store)
+    dist.init_process_group(backend, None, options.setup_timeout, size, rank, store)
     return World(device, options, owns_default_group=True)
 
 
@@ -62,11 +62,11 @@ class World:
     def __init__(self, device: torch.device, options: Options, *, owns_default_group: bool) -> None:
         self.device = device
         self._rank, everyone = dist.get_rank(), tuple(range(dist.get_world_size()))
-        patience = options.patience
+        timeout = options.setup_timeout
         # A gloo group costs a socket for each peer. Our tags keep our transfers apart from a user's own.
-        of_all: Any = dist.group.WORLD if owns_default_group else dist.new_group(None, patience, "gloo")
+        of_all: Any = dist.group.WORLD if owns_default_group else dist.new_group(None, timeout, "gloo")
         self._store = of_all.get_group_store()
-        self.history, self.gloo = CallHistory(), GlooTransport(of_all, patience.total_seconds())
+        self.history, self.gloo = CallHistory(), GlooTransport(of_all, timeout.total_seconds())
         self.watchdog = Watchdog(self._store, options.timeout, self.history, self.gloo)
         weakref.finalize(self, self.watchdog.stop)
         self.rings: RingTransport | None = None
@@ -86,7 +86,7 @@ class World:
             self.rings = over_shared_memory(neighbours, options.timeout)
         if self.has_own_gpus and dist.is_nccl_available() and group.size > 1:
             # torch ends the process at this timeout, so it leaves the watchdog time to say why.
-            self.nccl = NcclTransport(group, device, of_all.group_name, 1.25 * patience)
+            self.nccl = NcclTransport(group, device, of_all.group_name, 1.25 * timeout)
             self.watchdog.nccl_device = device
         self.gloo.timeout, self._checked_calls = options.timeout, 0 if options.check_calls else None
         self.backend = Backend(Engine(device, self._join), everyone)
