@@ -14,7 +14,7 @@ from torch import Tensor
 import purescale as ps
 from benchmarks.harness import Benchmark, Options, Row, Table, spread
 from purescale.comm import Backend
-from purescale.schedules.passes import global_order
+from purescale.schedules.simulation import global_order
 
 SEEDS, BLOCKS, WIDTH, CONTEXT, ROWS, UPDATES = 3, 8, 32, 8, 64, 1000
 DEPTHS = (4, 8)

@@ -17,7 +17,7 @@ from purescale.pipelining.p2p import P2P
 from purescale.pipelining.program import Step, lower
 from purescale.pipelining.stage import Stage
 from purescale.schedules import Schedule
-from purescale.schedules.passes import global_order
+from purescale.schedules.simulation import global_order
 from purescale.sharding.mesh import require_fit
 from purescale.zero.workspace import Workspace
 

@@ -24,7 +24,7 @@ from purescale.pipelining.timing import Timer, costs_of, timeline_of, with_split
 from purescale.pipelining.train_async import train_async
 from purescale.schedules import Costs, Schedule, Timeline
 from purescale.schedules.data import positive_count
-from purescale.schedules.passes import global_order
+from purescale.schedules.simulation import global_order
 from purescale.schedules.validation import checked
 from purescale.trees.outline import PyTree
 from purescale.zero.session import Session

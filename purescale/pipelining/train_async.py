@@ -22,9 +22,10 @@ from purescale.optim import Optimizer
 from purescale.optim.trees import apart_from, part, with_parts
 from purescale.pipelining.base import Buffers, PipelineBase
 from purescale.pipelining.interpreter import Interpreter
-from purescale.pipelining.policies import WeightPolicy, WeightVersions, couples_stages, join_states, lookahead
+from purescale.pipelining.policies import WeightPolicy, couples_stages, lookahead
 from purescale.pipelining.program import Step
 from purescale.pipelining.same_batch import SameBatchCheck
+from purescale.pipelining.versions import WeightVersions, join_states
 from purescale.schedules import Action
 from purescale.trees.outline import PyTree
 from purescale.zero.lazy_weights import materialise

@@ -13,7 +13,7 @@ from purescale.planning.cluster import Cluster
 from purescale.planning.recording import FORWARD, INPUTS, WEIGHTS
 from purescale.planning.tracing import Trace
 from purescale.schedules import Costs, Schedule, schedule_microbatches, simulate
-from purescale.schedules.passes import held_activations
+from purescale.schedules.simulation import held_activations
 
 _AS_FLOPS = 1, 1, 12, 0
 _ADAM_MOMENTS = 2

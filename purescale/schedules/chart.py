@@ -4,8 +4,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from purescale.schedules.data import Action
-from purescale.schedules.passes import held_activations
-from purescale.schedules.simulation import Timeline
+from purescale.schedules.simulation import Timeline, held_activations
 
 NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient", "U": "update"}
 

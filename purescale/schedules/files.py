@@ -153,16 +153,12 @@ def _read_json(text: str) -> Schedule:
 def _read_csv(text: str) -> Schedule:
     rows: dict[int, list[Action]] = {}
     stage_rows: dict[int, int] = {}
-    seen: set[Action] = set()
     for row, where, action in _csv_actions(text):
-        if action in seen:
-            raise ValueError(f"{where}: {short_name(action)} is doubled, and must appear once")
         if stage_rows.setdefault(action.stage, row) != row:
             raise ValueError(
                 f"{where}: {short_name(action)} is on the wrong device, since stage {action.stage} "
                 f"is in row {stage_rows[action.stage]}. Give each device one row, not a column"
             )
-        seen.add(action)
         rows.setdefault(row, []).append(action)
     if not rows:
         raise ValueError("there are no actions: write a row for each device, such as 0F0,0B0")

@@ -22,8 +22,8 @@ from purescale.schedules.data import (
     stage_costs,
 )
 from purescale.schedules.packing import Packed, Packer, repeated
-from purescale.schedules.passes import peak_activations
 from purescale.schedules.search import Pattern, search
+from purescale.schedules.simulation import simulate
 
 _PERIOD = 6  # at unit costs: F, I and W on each of a device's two stages
 
@@ -217,7 +217,9 @@ def check_fits(name: str, schedule: Schedule, max_activations: int | None) -> No
     """Refuse a schedule that holds more activations on some device than the limit, if there is one."""
     if max_activations is None:
         return
-    if positive_count("max_activations", max_activations) < (peak := peak_activations(schedule)):
+    if positive_count("max_activations", max_activations) < (
+        peak := max(simulate(schedule).peak_activations)
+    ):
         raise ValueError(
             f"{name} holds {peak} activations on one device, but max_activations is {max_activations}: "
             f"raise it to {peak}, or use the kind 'auto', which searches within a limit"

@@ -12,7 +12,11 @@ from typing import NamedTuple
 
 from purescale.schedules.clock import NO_LANE, Lane, lanes_of
 from purescale.schedules.data import Action, Schedule, StageCosts, actions_of
-from purescale.schedules.passes import sort_by
+
+
+def sort_by(order: Sequence[int], times: Sequence[float]) -> list[int]:
+    """Sort lanes by the time at the same position."""
+    return [order[position] for position in sorted(range(len(order)), key=times.__getitem__)]
 
 
 def repeated(starts: Mapping[int, float], period: float, microbatches: int) -> list[int]:

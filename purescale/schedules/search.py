@@ -4,6 +4,7 @@ Ranks search separately and must agree. So the budget counts work and never seco
 is of the kind that every machine rounds alike.
 """
 
+import math
 import random
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +12,10 @@ from decimal import Decimal
 from itertools import accumulate, chain
 
 from purescale.schedules.bounds import bound, memory_limit
-from purescale.schedules.clock import lane_of, run_clock
+from purescale.schedules.clock import lane_of
 from purescale.schedules.data import Action, Costs, Schedule, Shape, StageCosts, stage_costs
-from purescale.schedules.packing import Packed, Packer, repeated
-from purescale.schedules.passes import in_order_of_time, peak_activations, sort_by
+from purescale.schedules.packing import Packed, Packer, repeated, sort_by
+from purescale.schedules.simulation import global_order, simulate
 
 Pattern = Callable[[Shape, int], list[Action]]  # one device's actions
 
@@ -32,16 +33,16 @@ def search(
     It starts from `pattern`, which is ZB-H1 or ZB-V, stretched or squeezed to the costs and the memory.
     """
     placement = shape.placement(in_v=True)
-    exact = stage_costs(costs, placement)
     limit = memory_limit(limit, placement, shape.microbatches)
 
     def rank(schedule: Schedule) -> tuple[float, int]:
-        _, ends = run_clock(schedule, exact)
-        return max(row[-1] for row in ends), peak_activations(schedule)
+        timeline = simulate(schedule, costs)
+        peak = max(timeline.peak_activations)
+        return timeline.makespan if peak <= limit else math.inf, peak
 
-    packer = Packer(placement, shape.microbatches, _in_ticks(exact), limit)
+    packer = Packer(placement, shape.microbatches, _in_ticks(stage_costs(costs, placement)), limit)
     goal = bound(placement, shape.microbatches, packer.costs, limit) * _NEAR_ENOUGH
-    best_named = sorted((each for each in named if peak_activations(each) <= limit), key=rank)[:1]
+    best_named = [each for each in [min(named, key=rank)] if rank(each)[1] <= limit]
     seeds = chain(_seeds(packer, pattern), (_order_of(each, packer.costs) for each in best_named))
     best = _explore(packer, _best_seed(packer, seeds, goal, _BUDGET), goal)
     return min([*best_named, packer.to_schedule(_in_less_memory(packer, pattern, best).order)], key=rank)
@@ -146,7 +147,7 @@ def _seeds(packer: Packer, pattern: Pattern) -> Iterator[list[int]]:
 
 def _order_of(schedule: Schedule, costs: StageCosts) -> list[int]:
     """The lanes of a schedule in order of time, with each B split."""
-    actions = in_order_of_time(schedule, costs)
+    actions = global_order(schedule, Costs(*costs))
     return [lane_of(part, stage) for kind, stage, _ in actions for part in kind.replace("B", "IW")]
 
 

@@ -4,13 +4,14 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import accumulate, chain, repeat
 from typing import NamedTuple
 
 from purescale.schedules.clock import run_clock
 from purescale.schedules.data import Action, Costs, Schedule, stage_costs
-from purescale.schedules.passes import held_activations
 from purescale.schedules.validation import as_actions, complete
+
+_ACTIVATION_CHANGE = {"F": 1, "I": 0, "W": -1, "B": -1, "U": 0}
 
 
 class Event(NamedTuple):
@@ -155,3 +156,16 @@ def simulate(schedule: Schedule, costs: Costs | None = None) -> Timeline:
     if timeline.makespan == math.inf:
         raise ValueError("the costs add up to more than a float can hold: give them in a larger unit")
     return timeline
+
+
+def global_order(schedule: Schedule, costs: Costs | None = None) -> list[Action]:
+    """All actions by their start. Each comes after all that it needs, and after its device's earlier ones."""
+    # The sort is stable, which keeps a U, the one action that takes no time, before its successor.
+    return [
+        event.action for event in sorted(simulate(schedule, costs).events, key=operator.attrgetter("start"))
+    ]
+
+
+def held_activations(actions: Iterable[Action]) -> Iterable[int]:
+    """How many activations a device holds after each of its actions."""
+    return accumulate(_ACTIVATION_CHANGE[action[0]] for action in actions)

@@ -7,7 +7,8 @@ import torch
 import purescale as ps
 from purescale.optim import adam, adamw, chain, clip_by_global_norm, clip_by_value, partition, per_tensor, sgd
 from purescale.optim.trees import part, with_parts
-from purescale.pipelining.policies import couples_stages, families, for_stages, join_states, take_state
+from purescale.pipelining.policies import couples_stages, families
+from purescale.pipelining.versions import for_stages, join_states, take_state
 from tests.optim.reference import Torch, close, copy, heavy_ball, on_layout, tensors, train
 from tests.optim.test_combinations import halve
 from tests.optim.test_whole import factored

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import purescale as ps
-from purescale.pipelining import WeightPolicy, policies
-from purescale.schedules.passes import global_order
+from purescale.pipelining import WeightPolicy, versions
+from purescale.schedules.simulation import global_order
 from tests.helpers import simulate, swept
 from tests.pipelining.helpers import assert_exact, in_one_process, joined, layers, masked_error, rows
 from tests.pipelining.replay import replay
@@ -135,7 +135,7 @@ def test_only_the_versions_that_are_still_needed_are_kept(policy, monkeypatch):
         with pytest.raises(ValueError, match="consumed"):
             params.leaves[0].sum()
 
-    monkeypatch.setattr(policies, "step", step)
+    monkeypatch.setattr(versions, "step", step)
     gc.disable()
     try:
         simulate(run, 4)

@@ -102,7 +102,7 @@ def test_a_csv_as_people_save_it(tmp_path, text):
         (CSV.replace("1F1", "1F"), "row 2, cell 3 is '1F'"),
         (CSV.replace("1F1", "1F1 1"), "row 2, cell 3 is '1F1 1'"),
         (CSV.replace("0B1", "0U0"), "row 1, cell 4 is '0U0'"),
-        (CSV.replace("1F1", "1F0"), "row 2, cell 3: 1F0 is doubled"),
+        (CSV.replace("1F1", "1F0"), "F(stage 1, microbatch 0) is doubled on device 1"),
         ("0F0,1F0\n0B0,1B0\n", "row 2, cell 1: 0B0 is on the wrong device"),
         ("1F0,1B0\n", "no row has an action of stage 0"),
         (CSV.replace(",1B1", ""), "B(stage 1, microbatch 1) is missing from device 1"),

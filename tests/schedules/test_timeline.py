@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from purescale.schedules import Action, Costs, Event, Timeline, schedule_microbatches, simulate
-from purescale.schedules.passes import global_order, versions_seen
+from purescale.schedules.simulation import global_order
 from purescale.testing import synchronous_schedules
 from tests.schedules.helpers import costs_for, needs, reference_times, written
 
@@ -64,8 +64,10 @@ def test_bad_costs(costs, error, message):
 @pytest.mark.parametrize("stages", [1, 2, 5])
 def test_staleness_with_one_microbatch_an_update(stages):
     schedule = schedule_microbatches("ampnet", devices=stages, microbatches=1, updates=8)
-    for (kind, k, j), version in versions_seen(global_order(schedule)).items():
-        assert j - version == (min(j, stages - 1 - k) if kind == "F" else 0)
+    versions = [0] * stages
+    for kind, k, j in global_order(schedule):
+        assert j - versions[k] == (min(j, stages - 1 - k) if kind == "F" else 0)
+        versions[k] += kind == "U"
     assert simulate(schedule).staleness == tuple(stages - 1 - k for k in range(stages))
     assert simulate(schedule).weight_versions == tuple(stages - k for k in range(stages))
 

@@ -11,14 +11,10 @@ the end of the forward, and the next one takes over from there.
 """
 
 import inspect
-import json
-import math
 import traceback
-import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache, wraps
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -29,11 +25,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from purescale.gradients.batches.rows import batch_tensors
 from purescale.modules.cloner import Clone
 from purescale.modules.weights import sets_flags
-from purescale.modules.writes import RedirectGradient
-from purescale.pipelining.serialization import Pickled, flatten, to_json, unflatten
-from purescale.pipelining.splitting.module_stage import expect_gradient, placeholder
-from purescale.pipelining.splitting.untraced import HostDraws, UntracedTensors
-from purescale.trees import dtypes
+from purescale.pipelining.splitting.trace import ForwardTrace, PackedTrace, TensorKey, other_path
 from purescale.trees.outline import tensors_in
 from purescale.trees.private import captured_outputs, is_transformed, keywords_of
 
@@ -43,14 +35,6 @@ READS_NO_VALUE |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor
 _INPUTS, _CAPTURED, _END = "the inputs", "the captured outputs", "the end"
 _PLUMBING = ("purescale.", "torch.overrides", "torch.nn.modules.module")
 _PROBE = (torch.empty(0, device="cpu"),)
-
-TensorKey: TypeAlias = tuple[str, str, int, int]
-"""Which tensor this is, in terms that hold from run to run: the latest child that was called, the event's
-name, how many such events there have been, and the tensor's place in the result."""
-Trace: TypeAlias = tuple[str, dict[int, Pickled], dict[int, Tensor]]
-"""What one stage hands the next: its many small parts as one text, the specs that are pickles by event, and
-the tensors by slot. It is a plain tuple, as a checkpoint around the next stage looks into those."""
-EMPTY_TRACE: Trace = "[[], [], [], {}, [], null]", {}, {}
 
 
 class SplitSpec(NamedTuple):
@@ -72,7 +56,7 @@ class SplitSpec(NamedTuple):
 
 def run_stage(split: SplitSpec, stage: int, clone: Clone, x: Any) -> Any:
     """The trace at the stage's end or, for the last stage, the module's output."""
-    mode = ReplayMode(split, clone, stage, x if stage else EMPTY_TRACE)
+    mode = ReplayMode(split, clone, stage, x if stage else None)
     try:
         return mode.finish(mode.forward(x))
     except _Stop as stop:
@@ -84,57 +68,36 @@ class _Stop(BaseException):
 
 
 class ReplayMode(TorchFunctionMode):
-    """One stage's pass through the module's forward.
+    """One stage's pass through the module's forward."""
 
-    An event is a name, the numbers among the arguments, the result's spec unless that is one tensor, and each
-    tensor's slot or, for a weight or buffer, its name. Each slot has a shape, a dtype and a flag for the CPU.
-    """
-
-    def __init__(self, split: SplitSpec, clone: Clone, stage: int, trace: Trace) -> None:
+    def __init__(self, split: SplitSpec, clone: Clone, stage: int, packed: PackedTrace | None) -> None:
         super().__init__()
-        self.split, self.clone, self.stage, self.is_replaying = split, clone, stage, stage > 0
-        self.events, self._metadata, self._left_with_grad, draws, written, self._stopped_at = json.loads(
-            trace[0]
-        )
-        self._is_last = stage == len(split.ahead)
+        self.split, self.clone, self.stage = split, clone, stage
+        self._is_replaying, self._is_last = stage > 0, stage == len(split.ahead)
         self._has_grad, self._is_transformed = torch.is_grad_enabled(), is_transformed()
-        self._draws, self.calls, self._read_again = HostDraws(draws), list[int](), list[Tensor]()
-        self._pickles, self._received = dict(trace[1]), trace[2]
         self._numbers = {id(clone.modules[number]): number for number in split.paths}
         for table in clone.lazy_tables.values():
             table.fill()
-        self.names = {id(tensor): name for name, tensor in clone.tensors.items()}
-        self.keys: list[TensorKey] = []
-        self._tensors: list[weakref.ref[Tensor]] = []
-        self._slots: dict[int, int] = {}
-        self._latest, self._counts, self._position = "", Counter[tuple[str, str]](), 0
-        self._replayed: list[Tensor] = []
-        self._placeholders: set[int] = set()
-        self._untraced, self._unread = UntracedTensors(written), set[int]()
-        self._sources = [(x, x.grad_fn, x.clone()) for x in self._received.values() if x.requires_grad]
+        self.trace, self.calls, self._read_again = ForwardTrace(clone, packed), list[int](), list[Tensor]()
 
     def forward(self, microbatch: Any) -> Any:
         for module in map(self.clone.modules.__getitem__, self.split.paths):
             module.__class__ = _traced_class(type(module))  # type: ignore[arg-type]
-        if self.is_replaying:
-            args, kwargs, had_grad = self._replay(_INPUTS)
+        if self._is_replaying:
+            args, kwargs, had_grad = self.trace.replay(_INPUTS)
         else:
             args, kwargs = self.split.arguments(microbatch)
-            self.record(_INPUTS, "", (args, kwargs, had_grad := self._has_grad))
-            self._draws.resume()
+            self.trace.record(_INPUTS, "", (args, kwargs, had_grad := self._has_grad))
+            self.trace.draws.resume()
         # The path may depend on this mode. The code that would put it back may lie beyond the stage's end.
         with torch.set_grad_enabled(self._has_grad or had_grad), self:
             return self.clone.root(*args, **kwargs)
 
     def finish(self, output: Any) -> Any:
         self._arrive(_END, None, [output])
-        if self.is_replaying:
-            raise _other_path(f"it ended before {self._stopped_at!r}, where the stage before stopped")
+        if self._is_replaying:
+            raise other_path(f"it ended before {self.trace.stopped_at!r}, where the stage before stopped")
         return output
-
-    def slot_of(self, tensor: Tensor) -> int | None:
-        slot = self._slots.get(id(tensor))
-        return slot if slot is not None and self._tensors[slot]() is tensor else None
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = keywords_of(func, kwargs)
@@ -148,33 +111,36 @@ class ReplayMode(TorchFunctionMode):
             return func(*args, **kwargs)
         name = event_name(func) if number is None else self.split.paths[number]
         self._arrive(name, number, leaves)
-        self._unread.difference_update(map(id, leaves))
-        for place, x in enumerate(leaves if self.is_replaying or not self._is_last else ()):
-            if isinstance(x, Tensor) and id(x) not in self.names and self.slot_of(x) is None:
-                self._untraced.note(x, self._position, place)
-        if number in self.split.opened:
-            self._replay(name) if self.is_replaying else self.record(name, "", None)
-            with self:
-                return func.__wrapped__(*args, **kwargs)
-        self._latest = self._latest if number is None else name
+        is_traced = self._is_replaying or not self._is_last  # No stage replays the last one's own events.
+        if number not in self.split.opened:
+            call = partial(func, *args, **kwargs)
+            return self.event(name, number, leaves, call) if is_traced else call()
+        if is_traced:
+            self.trace.replay(name) if self._is_replaying else self.trace.record(name, "", None)
+        with self:
+            return func.__wrapped__(*args, **kwargs)
+
+    def event(self, name: str, number: int | None, leaves: list[Any], call: Callable[[], Any]) -> Any:
+        """Replay an operation or a child's call, or make and record it."""
+        (trace := self.trace).note_arguments(leaves)
+        trace.latest_child = trace.latest_child if number is None else name
         # A call with no tensor on either side, such as that of no_grad, is made in every stage.
         is_event = number is not None or any(isinstance(leaf, Tensor) for leaf in leaves)
         captured = {} if number is None else captured_outputs()
-        if not self.is_replaying:
-            lengths = {key: len(items) for key, items in captured.items()}
-            output = func(*args, **kwargs)
-            if is_event or tensors_in(output):
-                self.record(name, _numbers_in(leaves), output)
-            if captured:
-                self.record(_CAPTURED, "", {key: captured[key][n:] for key, n in lengths.items()})
-            if number is not None and not self._is_last:
-                self._draws.resume()
+        if self._is_replaying:
+            output = (
+                trace.replay(name, _numbers_in(leaves)) if is_event or trace.expected() == name else call()
+            )
+            for key, items in trace.replay(_CAPTURED).items() if captured else ():
+                captured[key] += items
             return output
-        if not is_event and self._expected() != name:
-            return func(*args, **kwargs)
-        output = self._replay(name, _numbers_in(leaves))
-        for key, items in self._replay(_CAPTURED).items() if captured else ():
-            captured[key] += items
+        lengths, output = {key: len(items) for key, items in captured.items()}, call()
+        if is_event or tensors_in(output):
+            trace.record(name, _numbers_in(leaves), output)
+        if captured:
+            trace.record(_CAPTURED, "", {key: captured[key][n:] for key, n in lengths.items()})
+        if number is not None:
+            trace.draws.resume()
         return output
 
     def before_call(self, number: int) -> None:
@@ -187,118 +153,33 @@ class ReplayMode(TorchFunctionMode):
                 return
             if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
                 for name, value in frame.f_locals.items():
-                    slots = map(self.slot_of, batch_tensors(value))
+                    slots = map(self.trace.slot_of, batch_tensors(value))
                     yield from ((f"{frame.f_code.co_qualname}.{name}", x) for x in slots if x is not None)
 
     def _arrive(self, name: str, number: int | None, leaves: list[Any]) -> None:
         """Before an event: take over if the stage before stopped here, and stop if it is a later stage's."""
+        trace, split = self.trace, self.split
         if number is not None:
             self.before_call(number)
-        if self.is_replaying and self._expected() is None and name == self._stopped_at:
-            self._end_replay()
-        if self._untraced.stale:
-            self._untraced.refuse_stale(batch_tensors(leaves))
-        if self.is_replaying or self._is_last:
+        if self._is_replaying and trace.expected() is None and name == trace.stopped_at:
+            self._is_replaying = False
+            torch.set_grad_enabled(self._has_grad and torch.is_grad_enabled())
+            trace.end_replay()
+        if trace.untraced.stale:
+            trace.untraced.refuse_stale(batch_tensors(leaves))
+        if self._is_replaying or self._is_last:
             return
-        self._draws.pause(self._position)
-        needs = [self.names.get(id(leaf)) for leaf in leaves] if number is None else [number]
-        if name == _END or any(need in self.split.ahead[self.stage] for need in needs):
-            wanted = set(map(self.slot_of, self._read_again))
-            if number is None or self.calls != self.split.calls[: len(self.calls)]:
-                # Off the example's path, a tensor may have taken the place of one that was skipped.
-                usual = self.split.variables[self.stage]
-                wanted.update(
-                    slot for where, slot in self.variables() if (where, self.keys[slot]) not in usual
-                )
-                wanted.update(map(self.slot_of, batch_tensors(leaves)))
-                # No variable holds the left side of `scale[n] * layer(x)`.
-                wanted.update(map(self._slots.get, self._unread))
-            raise _Stop(self._trace(name, wanted))
-
-    def _expected(self) -> str | None:
-        return self.events[self._position][0] if self._position < len(self.events) else None
-
-    def _end_replay(self) -> None:
-        self._draws.end_replay()
-        self._untraced.end_replay()
-        torch.set_grad_enabled(self._has_grad and torch.is_grad_enabled())
-        # A replayed autograd.Function takes a tensor for its own output, and so changes its history.
-        for tensor, source, copy in self._sources:
-            if tensor.grad_fn is not source:
-                with torch.enable_grad():
-                    RedirectGradient.apply(copy, [tensor])  # type: ignore[no-untyped-call]
-        for slot in self._left_with_grad:
-            expect_gradient(self._replayed[slot], True)
-        self.is_replaying, self._replayed, self._sources, self._received = False, [], [], {}
-
-    def _trace(self, stopped_at: str, wanted: Collection[int | None]) -> Trace:
-        """Masks and indices go as long as Python holds them: their use varies with the data."""
-        values = {}
-        for slot, (reference, key) in enumerate(zip(self._tensors, self.keys, strict=True)):
-            if (tensor := reference()) is None or slot in self._placeholders:
-                continue
-            is_read_later = slot in wanted or self.split.last_use.get(key, math.inf) > self.stage
-            if is_read_later or not tensor.is_floating_point():
-                values[slot] = tensor
-            elif tensor.requires_grad:
-                self._left_with_grad.append(slot)
-        untraced = self._draws.states, self._untraced.written()
-        text = to_json([self.events, self._metadata, self._left_with_grad, *untraced, stopped_at])
-        return text, self._pickles, values
-
-    def record(self, name: str, numbers: str, output: Any) -> None:
-        if self._is_last:  # No stage will replay it.
-            return
-        try:
-            spec, tensors = (None, [output]) if isinstance(output, Tensor) else flatten(output)
-        except TypeError as error:
-            raise _cannot_replay(name, f"its result does not pickle ({error})") from error
-        references: list[int | str] = []
-        self._counts[self._latest, name] += 1
-        for place, tensor in enumerate(tensors):
-            known = self.names.get(id(tensor), self.slot_of(tensor))
-            if known is None:
-                self._metadata.append((list(tensor.shape), dtypes.name_of(tensor.dtype), tensor.is_cpu))
-            elif isinstance(known, int) and list(tensor.shape) != self._metadata[known][0]:
-                raise _cannot_replay(name, "it changes a tensor's shape in place")
-            references.append(self._add(tensor, name, place) if known is None else known)
-        if isinstance(spec, Pickled):
-            self._pickles[self._position], spec = spec, None
-        self.events.append((name, numbers, spec, references))
-        self._position += 1
-
-    def _replay(self, name: str, numbers: str = "") -> Any:
-        if self._expected() != name:
-            raise _other_path(f"it called {name!r} where the stage before did not")
-        _, before, spec, references = self.events[self._position]
-        if numbers != before:
-            raise _other_path(f"it called {name!r} with {numbers}, and the stage before with {before}")
-        spec = self._pickles.get(self._position, spec)
-        self._position += 1
-        self._draws.replay(self._position)
-        self._counts[self._latest, name] += 1
-        for place, slot in enumerate(references):
-            if slot == len(self._replayed):
-                self._replayed.append(self._tensor_for(slot, name))
-                self._add(self._replayed[-1], name, place)
-        tensors = [self.clone.tensors[x] if isinstance(x, str) else self._replayed[x] for x in references]
-        return tensors[0] if spec is None else unflatten(spec, tensors)
-
-    def _tensor_for(self, slot: int, name: str) -> Tensor:
-        if slot in self._received:
-            return self._received[slot]
-        shape, dtype, is_cpu = self._metadata[slot]
-        self._placeholders.add(slot)
-        device = torch.device("cpu") if is_cpu else self.clone.device
-        tensor = placeholder(f"a result of {name}", shape, dtypes.dtype_named(dtype), device)
-        return expect_gradient(tensor, slot in self._left_with_grad)
-
-    def _add(self, tensor: Tensor, name: str, place: int) -> int:
-        self._slots[id(tensor)] = len(self._tensors)
-        self._unread.update([id(tensor)] if name != self._latest else ())
-        self._tensors.append(weakref.ref(tensor))
-        self.keys.append((self._latest, name, self._counts[self._latest, name], place))
-        return self._slots[id(tensor)]
+        trace.draws.pause(trace.position)
+        needs = [trace.names.get(id(leaf)) for leaf in leaves] if number is None else [number]
+        if name == _END or any(need in split.ahead[self.stage] for need in needs):
+            wanted = set(map(trace.slot_of, self._read_again))
+            if number is None or self.calls != split.calls[: len(self.calls)]:
+                # Off the example's path, a tensor may have taken the place of one that was skipped: in a
+                # variable, an argument, or the left side of `scale[n] * layer(x)`.
+                usual = split.variables[self.stage]
+                wanted.update(x for where, x in self.variables() if (where, trace.keys[x]) not in usual)
+                wanted.update(map(trace.slot_of, batch_tensors(leaves)), trace.unread.values())
+            raise _Stop(trace.pack(name, self.stage, split.last_use, wanted))
 
 
 def event_name(func: Any) -> str:
@@ -331,15 +212,3 @@ def _numbers_in(leaves: list[Any]) -> str:
 def _is_checkpoint_probe(func: Any, args: Any) -> bool:
     """torch 2.11's checkpoint learns whether gradients are on from the `grad_fn` of an empty tensor."""
     return func == Tensor.grad_fn.__get__ and not args[0].numel()  # type: ignore[union-attr]
-
-
-def _cannot_replay(name: str, reason: str) -> ValueError:
-    return ValueError(f"a later stage cannot replay {name!r}, as {reason}. Cut before it, or use ps.Stage")
-
-
-def _other_path(what: str) -> ValueError:
-    return ValueError(
-        f"the module's forward took another path than in the stage before: {what}. In the modules that hold "
-        "a cut, only tensors and the global generators of torch, NumPy and random may decide the path. "
-        "Cut elsewhere, or use ps.Stage"
-    )

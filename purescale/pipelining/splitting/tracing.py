@@ -1,7 +1,7 @@
 """Finding, from runs of a module on an example, where its stages begin and what each of them needs."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,7 +14,8 @@ from purescale.modules.cloner import Clone
 from purescale.modules.units import called_in_place_of
 from purescale.pipelining.splitting.example import Example, OperationHook
 from purescale.pipelining.splitting.module_stage import stage_of, tensors_under
-from purescale.pipelining.splitting.replay import EMPTY_TRACE, ReplayMode, SplitSpec, TensorKey, run_stage
+from purescale.pipelining.splitting.replay import ReplayMode, SplitSpec, run_stage
+from purescale.pipelining.splitting.trace import TensorKey
 from purescale.pipelining.stage import Stage
 from purescale.trees.outline import ancestors
 from purescale.trees.private import open_checkpoint
@@ -35,9 +36,9 @@ def split_by_tracing(example: Example, cuts: Collection[str]) -> list[Stage]:
         tracer = _UsageTracer(split, example.clone(), usage)
         with OperationHook(tracer.run):
             output = tracer.forward(example.microbatch())
-        tracer.note_reads(Survey(output, lambda x: isinstance(x, Tensor)).holes)
+        tracer.note_reads(Survey(output).holes)
         tracer.note_assignments()
-        usage.reads = {key: set[int]() for key in tracer.keys} | usage.reads
+        usage.reads = {key: set[int]() for key in tracer.trace.keys} | usage.reads
         usage.calls = usage.calls or tracer.calls
         return list(dict.fromkeys([0, *tracer.calls]))
 
@@ -91,9 +92,9 @@ class _UsageTracer(ReplayMode):
     """Goes through all cuts without stopping, and notes which step reads what."""
 
     def __init__(self, split: SplitSpec, clone: Clone, usage: _Usage) -> None:
-        super().__init__(split, clone, 0, EMPTY_TRACE)
+        super().__init__(split, clone, 0, None)
         self._usage, self._step, self._buffers = usage, 0, read_buffers(clone)
-        self._opened = {split.paths.get(number) for number in split.opened}
+        self._checkpoint = open_checkpoint()
 
     def before_call(self, number: int) -> None:
         if number not in self.calls:
@@ -105,11 +106,12 @@ class _UsageTracer(ReplayMode):
         for name in () if number in self.split.opened else tensors_under(self.clone.snapshot, number):
             self._note(name)
 
-    def record(self, name: str, numbers: str, output: Any) -> None:
-        if name not in self._opened:
+    def event(self, name: str, number: int | None, leaves: list[Any], call: Callable[[], Any]) -> Any:
+        position, output = self.trace.position, super().event(name, number, leaves, call)
+        if self.trace.position > position:
             self._checkpoint = open_checkpoint()
-            self._usage.busy.update([self._step] if self.events else ())  # The first event is the inputs.
-        super().record(name, numbers, output)
+            self._usage.busy.add(self._step)
+        return output
 
     def run(self, _: Any, call: Any, tensors: list[Tensor]) -> Any:
         self.note_reads(tensors)
@@ -117,10 +119,10 @@ class _UsageTracer(ReplayMode):
 
     def note_reads(self, tensors: Collection[Tensor]) -> None:
         for tensor in tensors:
-            if id(tensor) in self.names:
-                self._note(self.names[id(tensor)])
-            elif (slot := self.slot_of(tensor)) is not None:
-                self._note(self.keys[slot])
+            if id(tensor) in self.trace.names:
+                self._note(self.trace.names[id(tensor)])
+            elif (slot := self.trace.slot_of(tensor)) is not None:
+                self._note(self.trace.keys[slot])
 
     def note_assignments(self) -> None:
         """A stage holds the buffers that it replaces, even if it does not read them."""
@@ -136,4 +138,6 @@ class _UsageTracer(ReplayMode):
         if self._checkpoint is not None and self._checkpoint is open_checkpoint():
             path = self.split.paths[number]
             raise ValueError(f"{path!r} lies inside a checkpoint, which is recomputed whole: cut outside it")
-        self._usage.variables[number].update((where, self.keys[slot]) for where, slot in self.variables())
+        self._usage.variables[number].update(
+            (where, self.trace.keys[slot]) for where, slot in self.variables()
+        )
