@@ -182,7 +182,8 @@ class Partition(Combination):
 
     def init(self, params: PyTree) -> PyTree:
         """Groups share counts, and the slots that are like the parameters, as if one optimizer made them."""
-        slots, forms, parts, node = {}, [], defaultdict(list), named(params)
+        slots: dict[str, PyTree] = {}
+        forms, parts, node = [], defaultdict(list), named(params)
         for transform, paths, _ in self.members:
             treespec, own = named_slots(transform.init(weights := part(node, paths)), weights)
             shared = frozenset(name for name in own if name != COUNT and is_like(own[name], weights))

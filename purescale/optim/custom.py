@@ -1,16 +1,14 @@
 """A user's own `init`, `update` and `direction` as a transform, checked wherever they see only slices."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
 from typing import Any, TypeVar
 
 import optree
 import torch
 
-from purescale.layout.layout import ShardLayout
 from purescale.layout.sharded import Sharded
 from purescale.layout.unreached import unmarked
 from purescale.optim import private
@@ -46,8 +44,6 @@ class Custom(Transform):
         return replace(self, checked={})
 
     def init(self, params: PyTree) -> PyTree:
-        if isinstance(params, Sharded) and params.layout.buckets and not params.leaves:
-            self._try_init_of_holder(params.layout)
         return self._call("init", [params], Context(), lambda state: state)
 
     def update(self, grads: Updates, state: PyTree, params: PyTree, context: Context) -> Updated:
@@ -77,7 +73,8 @@ class Custom(Transform):
 
     def _call(self, role: str, trees: list[PyTree], context: Context, check: Callable[[Any], T]) -> T:
         """`check` of its function's result. The last tree is the parameters. All ranks raise a refusal."""
-        fn, params, backend, who = self.functions[role], trees[-1], context.backend, self._its(role)
+        fn, params, backend = self.functions[role], trees[-1], context.backend
+        who = f"{'your optimizer' if self.name in ('update', '<lambda>') else self.name}'s {role}"
         options = {} if role == "init" else {"backend": None if context.is_staged else backend}
         ranks, eager = ranks_of(params, backend), private.uncompiled(fn)
         if ranks == 1 and not isinstance(params, Sharded):
@@ -94,20 +91,6 @@ class Custom(Transform):
                 checker = SliceChecker(who, params, ranks == 1, _COMPILED_DRAWS)
                 _checked(checker, partial(eager, **options), cloned(trees), context, check)
                 self.checked[role] = graphs
-
-    def _try_init_of_holder(self, layout: ShardLayout) -> None:
-        """`init` never communicates, so a rank that has none of the parameters finds a refusal by itself."""
-        layout = replace(layout, rank=next(r for r in count() if layout.holds(layout.buckets[0], r)))
-        sizes = zip(layout.held, layout.leaf_sizes, strict=True)
-        params = Sharded(layout, [torch.empty(size, dtype=x.dtype, device="meta") for x, size in sizes])
-        checker = SliceChecker(self._its("init"), params, is_alone=True, key_of=_INIT_DRAWS)
-        with suppress(Exception):  # Not all that is right works on meta tensors.
-            checker.run(self.functions["init"], params)
-        if checker.problem:
-            raise ValueError(checker.problem)
-
-    def _its(self, function: str) -> str:
-        return f"{'your optimizer' if self.name in ('update', '<lambda>') else self.name}'s {function}"
 
 
 @outside_graphs

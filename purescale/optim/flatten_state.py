@@ -62,9 +62,7 @@ def flatten_state(
         >>> torch.optim.AdamW(model.parameters()).load_state_dict(saved)
     """
     bound = bind(opt, params, backend)
-    rank, size = (0, 1) if backend is None else (backend.rank, backend.size)
-    if to_rank is not None and not 0 <= to_rank < size:
-        raise ValueError(f"to_rank must be from 0 to {size - 1}, not {to_rank}")
+    is_receiver = unshard((), backend, to_rank=to_rank) is not None  # It checks the rank, and the last step.
     entries, changed, taken = defaultdict[str, dict[str, Any]](dict), dict[str, Any](), _Taken()
     count, is_told = 0, False
     _require_room(found := with_states(bound.transform, state, bound.trainable(params)))
@@ -80,7 +78,8 @@ def flatten_state(
             lags = whole_lags(transform.read(own, part)[1], backend).numbers()
             count, key, _ = int(own[COUNT]), fields.pop(COUNT).key, fields.pop(LAGS, None)
             counts = {path: count - lags.get(path, 0) for path in counts}
-            if not by_name or getattr(transform, "dampening", 0):  # Then a zero momentum differs from none.
+            # With dampening, a momentum of zero differs from none.
+            if not by_name or getattr(transform, "dampening", False):
                 counts = {path: own for path, own in counts.items() if own}
             for path in counts if transform.torch_has_count else ():
                 is_told |= counts[path] == count
@@ -92,7 +91,7 @@ def flatten_state(
             for path, value in _whole_values(field, backend, to_rank, device).items():
                 if path in counts:
                     entries[path][field.key] = value
-    if to_rank not in (None, rank):
+    if not is_receiver:
         return None
 
     outline, numbers, groups = bound.outline, itertools.count(), []

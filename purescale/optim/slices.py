@@ -82,7 +82,7 @@ class WholeReads(_Tracker):
         if not sources or name.endswith("_like") or name.startswith("new_"):
             return result
         self.has_read |= name in _READS_VALUES and not isinstance(result, Tensor)
-        is_mixed = name.startswith(_MIXING) or name in ("t", "T", "mT") or any(map(self.fact_of, sources))
+        is_mixed = _mixes(name) or any(map(self.fact_of, sources))
         for out in result if isinstance(result, list | tuple) else [args[0] if name == "setitem" else result]:
             if isinstance(out, Tensor):
                 self.follow(out, is_mixed or (out.shape != sources[0].shape and name not in _RESHAPES))
@@ -189,7 +189,7 @@ class SliceChecker(_Tracker):
         if is_users and isinstance(result, torch.Size):
             return SliceShape(result, partial(self._refuse, "shape", fact), self._unpacked)
         keeps_size = self._follow_results(name, args, result, fact)
-        if is_users and (is_read or name in _READS_SHAPE or name.startswith(_MIXING) or not keeps_size):
+        if is_users and (is_read or name in _READS_SHAPE or _mixes(name) or not keeps_size):
             self._refuse(name, fact)
         return result
 
@@ -262,6 +262,10 @@ class SliceChecker(_Tracker):
             "but a sharded tree's leaves are flat slices. To see whole tensors, write "
             "ps.optim.per_tensor(opt). For the whole model's norm, write ps.global_norm(grads, backend)"
         )
+
+
+def _mixes(operation: str) -> bool:
+    return operation.startswith(_MIXING) or operation in ("t", "T", "mT")
 
 
 def foreign_noise(who: str) -> str:

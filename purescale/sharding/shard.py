@@ -91,16 +91,8 @@ def shard(
         >>> ps.launch(lambda backend: ps.shard(tree, backend).leaves, ranks=2, engine="simulated")
         [(tensor([0., 1.]),), (tensor([2., 3.]),)]
     """
-    _check_options(
-        params,
-        zero,
-        bucket_bytes,
-        param_dtype=param_dtype,
-        compute_dtype=compute_dtype,
-        reduce_dtype=reduce_dtype,
-    )
-    if not isinstance(prefetch, int) or prefetch < 0:
-        raise ValueError(f"prefetch is a number of units, 0 or more, not {prefetch!r}")
+    _check_options(params, zero, prefetch, bucket_bytes)
+    _check_dtypes(param_dtype=param_dtype, compute_dtype=compute_dtype, reduce_dtype=reduce_dtype)
     outline, tensors = outline_of(params)
     if sparse := [path for path, tensor in tensors.items() if tensor.layout != torch.strided]:
         raise ValueError(f"the parameter {sparse[0]!r} is sparse; only dense tensors can be sharded")
@@ -134,7 +126,7 @@ def shard(
     return cast("ShardedTree", scatter(layout, tensors, backend, init, seed))
 
 
-def _check_options(params: PyTree, zero: int, bucket_bytes: int | None, **dtypes: object) -> None:
+def _check_options(params: PyTree, zero: int, prefetch: int, bucket_bytes: int | None) -> None:
     leaves = optree.tree_leaves(params, is_leaf=is_sharded)
     if any(isinstance(leaf, Sharded) for leaf in leaves):
         raise TypeError("these parameters are sharded already; call ps.unshard first")
@@ -144,11 +136,16 @@ def _check_options(params: PyTree, zero: int, bucket_bytes: int | None, **dtypes
         raise ValueError("there are no parameters to shard")
     if zero not in (0, 1, 2, 3):
         raise ValueError(f"zero must be 0, 1, 2 or 3, not {zero!r}")
+    if not isinstance(prefetch, int) or prefetch < 0:
+        raise ValueError(f"prefetch is a number of units, 0 or more, not {prefetch!r}")
+    if bucket_bytes is not None and bucket_bytes < 1:
+        raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
+
+
+def _check_dtypes(**dtypes: object) -> None:
     for name, dtype in dtypes.items():
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"{name} must be a floating torch.dtype, such as torch.bfloat16, not {dtype!r}")
-    if bucket_bytes is not None and bucket_bytes < 1:
-        raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
 
 
 def _require_in_range(tensors: Mapping[str, Tensor], stored: Outline) -> None:

@@ -47,6 +47,7 @@ WHOLE = [
     lambda g, p: g.cumsum(-1),
     lambda g, p: g.gather(-1, (g > 0).long()),
     lambda g, p: F.softmin(g, -1),
+    lambda g, p: (g.t() * 2).t(),
     lambda g, p: g / torch._foreach_norm(torch._foreach_mul([g], 2))[0],
     lambda g, p: g + p * (p.ndim > 1),
     lambda g, p: g + p * (len(p.shape) > 1),
@@ -286,7 +287,6 @@ def test_what_one_stage_or_one_worker_refuses_is_raised_on_every_rank():
     grows = Optimizer(lambda params: 0.0, lambda g, state, p, backend: (g, tree_leaves(g)[0]))
     cases = [
         (Optimizer(lambda params: (), scaled), "update is not elementwise.*'a.weight'"),
-        (Optimizer(lambda params: tree_map(torch.norm, params), scaled), "init is not elementwise"),
         (per_tensor(grows), "'a.weight' began as"),
     ]
 
@@ -297,6 +297,10 @@ def test_what_one_stage_or_one_worker_refuses_is_raised_on_every_rank():
                 train(opt, place, backend, [1])
 
     on_layout("pipeline", run)
+    # `init` never communicates, so the ranks that lack "a" hear of it as of any rank's error.
+    opt = ps.optim.partition({"a": Optimizer(lambda params: tree_map(torch.norm, params), scaled)}, sgd())
+    with pytest.raises(ps.CollectiveError, match="init is not elementwise"):
+        on_layout("pipeline", lambda place, backend: train(opt, place, backend, [1]))
 
 
 @pytest.mark.parametrize("layout", ["zero0", "pipeline"])
