@@ -52,6 +52,11 @@ class RankOutcome(NamedTuple):
 def supervise(descriptor: int, caller: int) -> None:
     """Start the ranks, and send their ids and then each exit code, until the caller hangs up or is gone."""
     control, running = Connection(descriptor), dict[int, BaseProcess]()
+
+    def forward_sigterm(*_: object) -> None:
+        for each in running.values():
+            each.terminate()
+
     try:
         with suppress(EOFError, OSError):
             request: LaunchRequest = control.recv()
@@ -65,7 +70,7 @@ def supervise(descriptor: int, caller: int) -> None:
                 os.close(pipe)
             request.work = b""
             control.send({rank: each.pid for rank, each in running.items()})
-            signal.signal(signal.SIGTERM, lambda *_: [each.terminate() for each in running.values()])
+            signal.signal(signal.SIGTERM, forward_sigterm)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             # A process's sentinel would not do, as its children keep that open.
             while running and not control.poll(_CHECK_SECONDS) and os.getppid() == caller:

@@ -20,7 +20,8 @@ _BRANCHES = 4
 
 def combine(call: Call, arrived: Sequence[Tensor], own: Tensor, out: Tensor) -> None:
     """Reduce the peers' values and `own` into `out`, which may be `own`. Spoils `arrived[0]`."""
-    total, *middle, last = *arrived[: call.group.rank], own, *arrived[call.group.rank :]
+    values = [*arrived[: call.group.rank], own, *arrived[call.group.rank :]]
+    total, *middle, last = values
     with writing_to(out):
         for value in middle:
             total = COMBINE[call.op](total, value, out=arrived[0])

@@ -50,6 +50,7 @@ class Message:
     """A tensor on its way through channels, piece by piece. Even an empty one is one piece."""
 
     def __init__(self, call: Call, x: Tensor, after: Sequence["Message"] = (), lend: bool = False) -> None:
+        """One that is sent waits for those that it comes `after`, which give it its values."""
         self.call, self.tensor, self.after, self.lend = call, x, after, lend
         self.signature = abridged(call.signature(x))
         self.address, self.length = x.data_ptr(), x.nbytes
