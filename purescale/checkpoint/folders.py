@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from purescale.checkpoint.lookup import read_part
 from purescale.checkpoint.manifest import DATA_FILE, DCP_METADATA, MANIFEST, read_manifest
-from purescale.checkpoint.manifest_parts import read_part
 from purescale.checkpoint.storage import Damaged, Place, listdir, listings_below
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")

@@ -1,19 +1,25 @@
-"""A manifest grows with ranks x parameters. So each rank reads a part, and says where those slices lie."""
+"""A manifest grows with ranks x parameters. So each rank reads some lines, and says where slices lie."""
 
 import json
+import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    VERSION,
     Manifest,
     StoredTensor,
+    canonical,
     decode_copy,
     decode_entry,
     decoded,
@@ -21,15 +27,52 @@ from purescale.checkpoint.manifest import (
     encode_entry,
     head_of,
 )
-from purescale.checkpoint.manifest_parts import is_whole, read_part
 from purescale.checkpoint.regions import Region, as_ranges
-from purescale.checkpoint.storage import Damaged, Place
+from purescale.checkpoint.storage import Damaged, Place, byte_range, size_of
 from purescale.comm import Backend
 from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.trees.private import untransformed
 
 _FEW_SLICES = 2
 """So many are told to all. Every rank may need such a tensor, and one rank may have read all of those."""
+
+
+class ManifestPart(NamedTuple):
+    manifest: Manifest
+    """With just this part's entries."""
+    head: dict[str, Any]
+    crc: tuple[int, int]
+    """That of those entries' text, and its length."""
+
+
+def read_part(folder: Place, index: int, count: int) -> ManifestPart | None:
+    """The lines that begin in the `index`th of `count` runs of bytes. For a None, ask `read_manifest` why."""
+    with suppress(AttributeError, KeyError, TypeError, ValueError, OSError, RecursionError):
+        size, entries, texts = size_of(path := folder / MANIFEST), [], []
+        if size > MAX_MANIFEST_BYTES:
+            return None
+        start, stop, ahead = size * index // count, size * (index + 1) // count, size // count + (1 << 14)
+        with byte_range(path, 0, size, ahead) as file:
+            head = json.loads(file.readline() + b"]}")
+        with byte_range(path, start, size, ahead) as file:
+            file.readline()
+            while file.tell() <= stop and (line := file.readline().rstrip()):
+                ending = b"]}" if line.endswith(b"}]}") and file.tell() == size else b","
+                entries.append(json.loads(line.removesuffix(ending) if line.endswith(ending) else b""))
+                texts += [canonical(entries[-1]), ending[:1]]
+        if head["version"] <= VERSION:
+            text = b"".join(texts)
+            return ManifestPart(decoded(head | {"entries": entries}), head, (zlib.crc32(text), len(text)))
+    return None
+
+
+def _is_whole(head: dict[str, Any], crcs: Iterable[tuple[int, int]]) -> bool:
+    """Whether all parts together have the manifest's checksum. This is zlib's crc32_combine."""
+    before, _, after = canonical({k: x for k, x in head.items() if k != "crc32"}).partition(b'"entries":[]')
+    total = zlib.crc32(before + b'"entries":[')
+    for crc, length in crcs:  # A CRC is linear, so zeros can stand in for the text.
+        total = crc ^ zlib.crc32(zeros := bytes(length), total) ^ zlib.crc32(zeros)
+    return f"{zlib.crc32(after, total):08x}" == head.get("crc32")
 
 
 def opened_together(kind: type[StepReader], folder: Place, backend: Backend) -> StepReader:
@@ -42,7 +85,7 @@ def opened_together(kind: type[StepReader], folder: Place, backend: Backend) -> 
 
     def join_parts() -> Any:
         nonlocal own
-        if part and all(told) and is_whole(part.head, (crc for crc, _ in told)):
+        if part and all(told) and _is_whole(part.head, (crc for crc, _ in told)):
             names = [name for _, rows in told for row in rows for name in row["names"]]
             if len(names) == len(set(names)):
                 return head_of(part.manifest), [rows for _, rows in told]

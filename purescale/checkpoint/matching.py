@@ -97,11 +97,10 @@ class Match:
     def _entry_for(self, claim: Claim) -> ManifestEntry:
         """The one that has any of a tied weight's names."""
         stored, ranks = self.reader.manifest.by_name, self.backend.size
-        name, *aliases = self._stored(claim.names) or [None]
-        if name is None:
+        if not (present := self._stored(claim.names)):
             raise self._lacks(claim.names[0])
-        entry = stored[name]
-        for alias in aliases:
+        name, entry = present[0], stored[present[0]]
+        for alias in present[1:]:
             if stored[alias] is not entry and not self.reader.is_repeated(name, alias):
                 raise self._misfit(f"{name!r} and {alias!r} are tied here, but are two values there")
         if (count := len(entry.copies)) not in (1, ranks):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Literal
 
-import optree
 import torch
 from torch import Tensor
 
@@ -22,7 +21,7 @@ from purescale.layout.sharded import Sharded, local_pieces
 from purescale.optim.state import COUNT, LAGS
 from purescale.trees.dry import refuse_in_dry_run
 from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree, join
+from purescale.trees.outline import PyTree, join, tensors_in
 
 
 def restore(
@@ -78,8 +77,8 @@ def restore(
     try:
         return read_step(directory, backend, step, read)[:2]
     finally:
-        leaves = optree.tree_leaves([node for _, node in nodes_in(like)]) if is_consumed else []
-        release(*(leaf for leaf in leaves if type(leaf) is Tensor and not leaf.is_meta))
+        for _, node in nodes_in(like) if is_consumed else ():
+            release(*(x for x in tensors_in(node) if type(x) is Tensor and not x.is_meta))
 
 
 class Restore:

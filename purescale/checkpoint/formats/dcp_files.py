@@ -26,7 +26,7 @@ from purescale.checkpoint.names import children_of
 from purescale.checkpoint.regions import Ranges, Region, shape_of
 from purescale.checkpoint.storage import Damaged, Place, for_each, read_range, reading
 
-Way: TypeAlias = tuple[str | int, ...]
+KeyPath: TypeAlias = tuple[str | int, ...]
 """The keys that lead to a value in torch's nested state dict. Its name joins them with dots."""
 _UNREAD = "<not read: "
 """Begins the string that stands for a value which only an unrestricted pickle could load."""
@@ -93,14 +93,14 @@ class DcpReader(StepReader):
         return len({checksums_of(self.flat(name, x, most=_COMPARED)) for name, x in copies if x.slices}) <= 1
 
 
-def flattened(node: Any, way: Way) -> Iterator[tuple[Way, Any]]:
+def flattened(node: Any, keys: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """As torch does, it leaves whole a list or tuple of plain values."""
     if (children := children_of(node)) is None or _is_plain(node):
-        yield way, node
+        yield keys, node
         return
     for key, child in children.items():
         step = key if isinstance(node, list | tuple) else str(key)
-        yield from flattened(child, way if key == "" else (*way, step))
+        yield from flattened(child, keys if key == "" else (*keys, step))
 
 
 def _is_plain(node: Any) -> bool:
@@ -114,7 +114,7 @@ def require_read(name: str, value: Any) -> None:
         raise ValueError(f"{name!r} is {value.strip('<>')}, which could run any code. Leave it out")
 
 
-def read_metadata(folder: Place) -> tuple[Manifest, dict[Way, Any]]:
+def read_metadata(folder: Place) -> tuple[Manifest, dict[KeyPath, Any]]:
     """The folder as a step, and its values by the keys that lead to them."""
     with reading(path := folder / DCP_METADATA):
         data = path.read_bytes()
@@ -124,8 +124,9 @@ def read_metadata(folder: Place) -> tuple[Manifest, dict[Way, Any]]:
         described = metadata.state_dict_metadata
         tensors = {name: _tensor(name, x, places) for name, x in described.items() if hasattr(x, "chunks")}
         others = {name: places[name, None] for name in described if name not in tensors}
-        ways = {name: (vars(metadata).get("planner_data") or {}).get(name, (name,)) for name in described}
-        parts = tuple(sorted({str(way[0]) for way in ways.values() if len(way) > 1}))
+        nested = vars(metadata).get("planner_data") or {}
+        key_paths = {name: nested.get(name, (name,)) for name in described}
+        parts = tuple(sorted({str(keys[0]) for keys in key_paths.values() if len(keys) > 1}))
     except (pickle.UnpicklingError, ValueError) as error:
         raise ValueError(f"{path} is not read: {error}") from None
     except Exception as error:  # A damaged pickle raises almost anything.
@@ -135,7 +136,8 @@ def read_metadata(folder: Place) -> tuple[Manifest, dict[Way, Any]]:
     )
     values = tensors | dict(zip(others, loaded, strict=True))
     entries = (ManifestEntry((leaf,), (x,)) for name in described for leaf, x in _leaves(name, values[name]))
-    return Manifest(0, 1, _BLOCK_BYTES, {}, tuple(entries), parts), {ways[x]: values[x] for x in described}
+    by_keys = {key_paths[name]: values[name] for name in described}
+    return Manifest(0, 1, _BLOCK_BYTES, {}, tuple(entries), parts), by_keys
 
 
 def _checked(place: Any) -> Any:

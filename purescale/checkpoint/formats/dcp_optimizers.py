@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.formats.dcp_files import DcpReader, Way, flattened, read_metadata, require_read
+from purescale.checkpoint.formats.dcp_files import DcpReader, KeyPath, flattened, read_metadata, require_read
 from purescale.checkpoint.manifest import StoredTensor
-from purescale.checkpoint.names import NamedTree, children_of, is_within, nodes_in, with_children
+from purescale.checkpoint.names import NamedTree, children_of, is_within, with_children
 from purescale.checkpoint.storage import Place
 from purescale.comm import Backend
 from purescale.layout.sharded import Sharded
@@ -27,7 +27,7 @@ from purescale.optim.state import COUNT, LAGS, LOADER
 from purescale.optim.torch_optimizer import REST
 from purescale.sharding.unshard import whole_lags
 from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree, walk
+from purescale.trees.outline import PyTree, join, walk
 
 UPDATES = "updates"
 """Beside `param_groups`, where we keep the count of an optimizer for which torch keeps none."""
@@ -42,20 +42,23 @@ def swapped(tree: PyTree, key: str, new: Any) -> tuple[PyTree, Any]:
     return with_children(tree, children | {first: new}), old
 
 
-def refuse_states(tree: PyTree) -> None:
+def refuse_states(tree: PyTree, path: str = "") -> None:
     """torch keeps an optimizer's options with its state. Ours does not know them, so the user must tell."""
-    for path, node in nodes_in(tree):
-        if isinstance(node, Lags | bytes) and (found := re.match(rf"(.*?)\.?\b({LAGS}|{REST})\b", path)):
-            raise ValueError(
-                f"{found[1]!r} is an optimizer's state, which torch stores with the optimizer's options: "
-                f"pass optimizers={{{found[1] or 'KEY'!r}: (opt, params)}}"
-            )
+    children = children_of(tree) or {}
+    slots = {str(key).partition("@")[0] for key in children}
+    if COUNT in slots and slots & {LAGS, REST}:
+        raise ValueError(
+            f"{path or 'the tree'!r} is an optimizer's state, which torch stores with the optimizer's "
+            f"options: pass optimizers={{{path or 'KEY'!r}: (opt, params)}}"
+        )
+    for key, child in children.items():
+        refuse_states(child, join(path, str(key)))
 
 
 def as_torch_state(
     key: str, opt: Optimizer, params: PyTree, state: PyTree, backend: Backend
-) -> tuple[PyTree, dict[str, Way]]:
-    """The state as torch's dict, but for its sharded slots; and the keys that torch has for those, if any."""
+) -> tuple[PyTree, dict[str, KeyPath]]:
+    """The state as torch's dict, with its sharded slots apart; and torch's key path for each name, if any."""
 
     def outlined(node: Any) -> Any:
         if isinstance(node, Sharded):
@@ -68,19 +71,19 @@ def as_torch_state(
     form = optree.tree_map(outlined, both, is_leaf=lambda node: isinstance(node, Sharded | Lags))
     flat: Any = flatten_state(opt, *form, by_name=True)
     slots = {slot: node for slot, node in walk(state, stop_at=Sharded) if isinstance(node, Sharded)}
-    keys: dict[str, Way] = dict.fromkeys(NamedTree({key: {"slots": slots}}).names, ())
-    places: dict[Way, str] = {
+    key_paths: dict[str, KeyPath] = dict.fromkeys(NamedTree({key: {"slots": slots}}).names, ())
+    places: dict[KeyPath, str] = {
         (re.sub("(_whole)?(@.*)?$", "", slot), path): f"{key}.slots.{slot}.{path}"
         for slot, node in slots.items()
         for path in node.layout.outline.paths
     }
     others = {}
-    for (path, *way), value in flattened(flat.pop("state"), ()):
-        slot, full = ".".join(map(str, way)), (*key.split("."), "state", path, *way)
+    for (path, *keys), value in flattened(flat.pop("state"), ()):
+        slot, full = ".".join(map(str, keys)), (*key.split("."), "state", path, *keys)
         if not (isinstance(value, Tensor) and value.is_meta):
-            others[f"state.{path}.{slot}"], keys[f"{key}.state.{path}.{slot}"] = value, full
+            others[f"state.{path}.{slot}"], key_paths[f"{key}.state.{path}.{slot}"] = value, full
         elif (slot, path) in places:
-            keys[places[slot, path]] = full
+            key_paths[places[slot, path]] = full
         else:
             raise ValueError(f"{slot!r} of {path!r} is no slot: write flatten_state(..., by_name=True)")
     bound = bind(opt, params)
@@ -88,7 +91,7 @@ def as_torch_state(
     count = max((int(own[COUNT]) for x, own, _ in states if isinstance(x, BuiltIn | FromTorch)), default=0)
     for own, group in zip(param_groups(bound.transform, bound.outline), flat["param_groups"], strict=True):
         group |= _scheduler_options(own.lr, group, count) | {"param_names": group["params"]}
-    return {**flat, **others, UPDATES: count, "slots": slots}, keys
+    return {**flat, **others, UPDATES: count, "slots": slots}, key_paths
 
 
 def _scheduler_options(lr: Any, group: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -104,23 +107,26 @@ def state_dict_in(folder: Place, key: str) -> Any:
     manifest, values = read_metadata(folder)
     reader, root = DcpReader(folder, manifest), dict[Any, Any]()
 
+    def whole(name: str, stored: StoredTensor) -> Tensor:
+        return reader.flat(name, stored).view(stored.shape)
+
     def lazy(name: str, stored: StoredTensor) -> Tensor:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-        setattr(tensor, LOADER, load := lambda: reader.flat(name, stored).view(stored.shape))
-        return load() if tensor.numel() == 1 else tensor
+        setattr(tensor, LOADER, partial(whole, name, stored))
+        return whole(name, stored) if tensor.numel() == 1 else tensor
 
-    for way, value in values.items():
-        if is_within(name := ".".join(map(str, way)), key):
+    for keys, value in values.items():
+        if is_within(name := ".".join(map(str, keys)), key):
             require_read(name, value)
-            parent = reduce(lambda node, step: node.setdefault(step, {}), way[:-1], root)
-            parent[way[-1]] = lazy(name, value) if isinstance(value, StoredTensor) else value
+            parent = reduce(lambda node, step: node.setdefault(step, {}), keys[:-1], root)
+            parent[keys[-1]] = lazy(name, value) if isinstance(value, StoredTensor) else value
     if "param_groups" not in (found := reduce(lambda node, step: node.get(step, {}), key.split("."), root)):
         raise ValueError(f"{folder} has no {key}.param_groups, or has them flattened")
     return {"state": {}} | _with_lists(found)
 
 
 def _with_lists(node: Any) -> Any:
-    """In a way, the keys of a dict are strings, and the positions in a list are numbers."""
+    """In a key path, the keys of a dict are strings, and the positions in a list are numbers."""
     if not isinstance(node, dict):
         return node
     children = {key: _with_lists(child) for key, child in node.items()}

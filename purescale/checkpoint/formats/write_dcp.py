@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from purescale.checkpoint.data_files import host_copy
-from purescale.checkpoint.formats.dcp_files import Way, flattened
+from purescale.checkpoint.formats.dcp_files import KeyPath, flattened
 from purescale.checkpoint.formats.dcp_optimizers import as_torch_state, refuse_states, swapped
 from purescale.checkpoint.formats.private import storage_info
 from purescale.checkpoint.lookup import routed
@@ -57,25 +57,25 @@ def write_dcp(
     """
     refuse_in_dry_run("write_dcp")
     (folder,) = agreed(backend := checked_backend(backend), directory)
-    keys: dict[str, Way] = {}
+    key_paths: dict[str, KeyPath] = {}
     for key, (opt, params) in (optimizers or {}).items():
         flat, renamed = as_torch_state(key, opt, params, swapped(tree, key, None)[1], backend)
-        tree, keys = swapped(tree, key, flat)[0], keys | renamed
+        tree, key_paths = swapped(tree, key, flat)[0], key_paths | renamed
     values: dict[str, Any] = {}
 
     def check() -> tuple[NamedTree, dict[str, Claim]]:
         backend.checks.require()
         refuse_states(tree)
         nodes = {}
-        for way, node in flattened(tree, ()):
-            if (path := ".".join(map(str, way))) in nodes:
+        for keys, node in flattened(tree, ()):
+            if (path := ".".join(map(str, keys))) in nodes:
                 raise ValueError(f"two leaves of the tree have the name {path!r}; rename one of them")
-            nodes[path], own, way = node, NamedTree({path: node}), keys.get(path, way)
+            nodes[path], own, keys = node, NamedTree({path: node}), key_paths.get(path, keys)
             if not isinstance(node, Tensor | np.ndarray | Params | Sharded):
                 values[path] = own.map(lambda _, leaf: leaf)[path]
-                nodes[path], keys[path] = repr(values[path]), way
+                nodes[path], key_paths[path] = repr(values[path]), keys
             for name in own.names:
-                keys.setdefault(name, way if name == path else (*way, name.removeprefix(f"{path}.")))
+                key_paths.setdefault(name, keys if name == path else (*keys, name.removeprefix(f"{path}.")))
         return (named := NamedTree(nodes)), claims_to_save(named, backend)
 
     def write() -> list[Any]:
@@ -89,7 +89,7 @@ def write_dcp(
 
             for name, _, region, own, written in held_slices(named, entries, backend):
                 flat = own.detach().reshape(-1).contiguous()
-                for box in region.boxes(shapes[name]) if written and keys[name] else ():
+                for box in region.boxes(shapes[name]) if written and key_paths[name] else ():
                     chunk = host_copy(box.view(flat, region.start))
                     add(name, chunk, [indices.start for indices in box.ranges], box.shape)
             for name, value in values.items() if backend.rank == 0 else ():
@@ -103,7 +103,7 @@ def write_dcp(
     shapes = {entry.names[0]: stored.shape for entry in entries for stored in entry.tensors}
     on_first_rank(backend, lambda: _require_free(folder))
     written = list(routed({0: raising_together(backend, write)}, backend).values())
-    on_first_rank(backend, lambda: _write_metadata(folder, entries, keys, written))
+    on_first_rank(backend, lambda: _write_metadata(folder, entries, key_paths, written))
 
 
 def _file_of(rank: int) -> str:
@@ -116,7 +116,7 @@ def _require_free(folder: Place) -> None:
 
 
 def _write_metadata(
-    folder: Place, entries: Sequence[ManifestEntry], keys: Mapping[str, Way], written: Sequence[Any]
+    folder: Place, entries: Sequence[ManifestEntry], key_paths: Mapping[str, KeyPath], written: Sequence[Any]
 ) -> None:
     from torch.distributed.checkpoint import metadata as dcp  # It takes a second to import.
 
@@ -129,8 +129,8 @@ def _write_metadata(
     metadata = dcp.Metadata({}, {}, {}, dcp.StorageMeta())
     for names, (stored,) in entries:
         own = chunks[names[0]]
-        for way in filter(None, map(keys.__getitem__, names)):  # Tied names point at the same bytes.
-            metadata.planner_data[name := ".".join(map(str, way))] = way
+        for keys in filter(None, map(key_paths.__getitem__, names)):  # Tied names point at the same bytes.
+            metadata.planner_data[name := ".".join(map(str, keys))] = keys
             metadata.storage_data |= {dcp.MetadataIndex(name, offsets): place for offsets, _, place in own}
             metadata.state_dict_metadata[name] = dcp.BytesStorageMetadata()
             if isinstance(stored, StoredTensor):
