@@ -1,7 +1,9 @@
 import itertools
 import random
+import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -193,6 +195,33 @@ def test_the_first_failure_is_raised_with_its_cause():
     with pytest.raises(ps.CollectiveError, match=r"(?s)^rank 2 raised KeyError: 'bad row'.*in run") as caught:
         simulate(run, ranks=4)
     assert isinstance(caught.value.__cause__, KeyError)
+
+
+@pytest.mark.parametrize("start", [simulate, lambda fn: ps.dry_run(fn, ranks=2)], ids=["simulated", "dry"])
+def test_ctrl_c_ends_the_rank_that_computes_and_those_that_wait(start):
+    def run(backend):
+        threads.append(threading.current_thread())
+        if backend.size > len(threads) and start is simulate:
+            backend.barrier()
+        while not is_over:  # Python misses a signal that comes just as its main thread begins to wait.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.001)
+
+    def interrupt_once(*_):
+        if not next(signals):
+            raise KeyboardInterrupt
+
+    threads, signals, is_over = [], itertools.count(), False
+    previous = signal.signal(signal.SIGINT, interrupt_once)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            start(run)
+        for thread in threads:
+            thread.join(30)
+        assert not any(thread.is_alive() for thread in threads)
+    finally:
+        is_over = True
+        signal.signal(signal.SIGINT, previous)
 
 
 def calls_of_one_round(ranks):

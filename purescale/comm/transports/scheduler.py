@@ -1,5 +1,6 @@
 """Ranks as threads that take turns in a fixed order, for the simulated engine and for dry runs."""
 
+import ctypes
 from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
@@ -9,6 +10,9 @@ import torch
 
 from purescale.comm.private import global_modes, own_fake_device_guard, set_global_modes
 from purescale.trees.generators import ambient_generators
+
+_CLEANUP_SECONDS = 1.0
+_raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
 
 
 class Scheduler:
@@ -55,11 +59,19 @@ class Scheduler:
                 thread.join()
         except BaseException:
             fail("The simulation was interrupted.")
-            for turn in list(self._turns.values()):
-                turn.put(None)
+            self._interrupt()
             raise
         finally:
             self._set_state(callers)
+
+    def _interrupt(self) -> None:
+        """A signal reaches only the main thread, and Python aborts if it ends while a rank is in torch."""
+        for rank, thread in list(self.threads.items()):
+            if thread.is_alive():
+                if rank not in self.waiting:
+                    _raise_in(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+                self._turns[rank].put(None)
+                thread.join(_CLEANUP_SECONDS)
 
     def _live(self, rank: int, work: Callable[[int], None]) -> None:
         work(rank)
