@@ -1,6 +1,6 @@
 """Adding up losses and auxiliary results over microbatches and ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +11,20 @@ from torch import Tensor
 from purescale.comm.scope import refuse
 from purescale.gradients.auxiliary import Auxiliary
 from purescale.gradients.closing import Agreed, ClosingVote, PathVote
-from purescale.gradients.losses.counts import ADVICE, described
+from purescale.gradients.losses.counts import described, differs_in_form, explain_forms
 from purescale.gradients.losses.finding import find_count
 from purescale.gradients.losses.origins import Term
 from purescale.gradients.losses.passes import MicrobatchPass
-from purescale.gradients.mean import Counted, Scalar, Sum, as_float64, divisor_of, terms_of, without_empty_nan
+from purescale.gradients.mean import (
+    Counted,
+    Scalar,
+    Sum,
+    SumOfMeans,
+    as_float64,
+    divisor_of,
+    terms_of,
+    without_empty_nan,
+)
 from purescale.gradients.steady import CallPath
 from purescale.zero.workspace import Workspace
 
@@ -65,10 +74,11 @@ class LossAccumulator:
         self._aux = Auxiliary(self.rows, self.microbatches) if self.has_aux else None
         # A total and a count for the Sum and for each Mean, then the sums that check plain losses' counts.
         self._sums = torch.zeros(2 * (1 + MOST_MEANS) + 4, dtype=torch.float64, device=self.rows.device)
+        self._pairs, self._form_sums = self._sums[:-4].view(-1, 2), self._sums[-4:]
         self._slots: int | slice = 1
         self._forms: list[int] = []  # For each microbatch: twice its terms, and 1 if the first is a Sum.
         self._has_many_counts = self._has_checks = False
-        self._terms: list[Term] | None = None
+        self._terms: Sequence[Term] | None = None
         self._guesses: Tensor | None = None
 
     def add(self, output: Any, scope: MicrobatchPass, loss_fn: Callable[..., Any], *inputs: Any) -> Tensor:
@@ -79,11 +89,20 @@ class LossAccumulator:
                 output = output, None
             self._aux.add(output[1])
             output, with_aux, loss_fn = output[0], loss_fn, lambda *inputs: with_aux(*inputs)[0]
-        output = _usable(output)
-        is_counted = isinstance(output, Counted)
-        has_sum, pairs = is_counted and terms_of(output).sum is not None, _checked_pairs(output)
-        scope.check([total for total, _ in pairs], is_plain=not is_counted)
-        pairs = pairs if is_counted else [self._weighted(output, scope, loss_fn, inputs)]
+        if isinstance(output := _usable(output), Tensor):
+            scope.check([output], is_plain=True)
+            count, terms, form_sums = find_count(scope, output, loss_fn, *inputs)
+            has_sum, pairs, self._terms = (
+                False,
+                [(output.double() * count, count)],
+                terms or self._terms or (),
+            )
+            if form_sums is not None:
+                self._form_sums.add_(form_sums)
+                self._has_checks = True
+        else:
+            has_sum, pairs = output.sum is not None, output.pairs()
+            scope.check([total for total, _ in pairs], is_plain=False)
         totals, values, first = [], [], int(not has_sum)
         for slot, (total, count) in enumerate(pairs, start=first):
             total, wide = total.reshape(()).double(), self._wide(count).reshape(())
@@ -103,7 +122,7 @@ class LossAccumulator:
         """
         if self._guesses is None:
             if (counts := self.true_counts) is None:
-                counts = self._sums[1:-4:2] * self.microbatches
+                counts = self._pairs[:, 1] * self.microbatches
                 self.rows.group.all_reduce(counts, "sum", label="loss").wait()
             self._guesses = divisor_of(counts)
         return (1 if self._scale is None else self._scale) / self._guesses[self._slots]
@@ -114,7 +133,7 @@ class LossAccumulator:
         own = [any(form % 2 for form in forms), self._has_many_counts, self._has_checks]
         agreed, fits = self._agree([*own, *_moments(forms), *_moments(aux_forms)])
         has_sum, has_many_counts, has_checks, *moments = agreed.flags
-        totals, counts = self._sums[:-4].view(-1, 2).unbind(1)
+        totals, counts = self._pairs.unbind(1)
         divisors, has_counted = divisor_of(counts), self.true_counts is not None
         loss, factor, faults = (totals / divisors).sum(), None, None
         is_guessed = self._guesses is not None and self.microbatches > 1
@@ -127,7 +146,7 @@ class LossAccumulator:
                 ratios = self._guesses / divisors  # One factor is right only if it is that of every term.
                 errors = (ratios - (1 if has_sum or has_counted else ratios[1])).abs().where(counts != 0, 0)
                 is_misguessed = (errors > 1e-9 * ratios).any()
-            faults = torch.stack([self._differs_in_form(divisors[1]), is_misguessed])
+            faults = torch.stack([differs_in_form(self._form_sums, divisors[1]), is_misguessed])
             if not faults.is_cpu:  # The host will hear of it late. Meanwhile, nothing must look right.
                 poison = torch.ones_like(loss).masked_fill(faults.any(), torch.nan)
                 loss, factor = loss * poison, poison if factor is None else factor * poison
@@ -163,35 +182,11 @@ class LossAccumulator:
             self.rows.group.all_reduce(self._sums.new_zeros(aux_size), "sum", label="aux").wait()
         return agreed, not is_wrong
 
-    def _weighted(self, loss: Tensor, scope: MicrobatchPass, fn: Any, inputs: Any) -> tuple[Tensor, Scalar]:
-        weight, terms = find_count(scope, loss, fn, *inputs)
-        count = self._wide(weight.count) if isinstance(weight.count, Tensor) else weight.count
-        self._terms = terms or self._terms or []
-        if isinstance(weight.form, Tensor) or weight.form or weight.is_miscounted is not None:
-            # Where nothing was counted, a factor may be NaN.
-            form, misses = self._wide(weight.form).nan_to_num(0, 0, 0), weight.is_miscounted
-            checks = [count * form, count * form**2, count * weight.rounding**2]
-            self._sums[-4:].add_(torch.stack([*map(self._wide, [*checks, 0 if misses is None else misses])]))
-            self._has_checks = True
-        return loss.double() * count, count
-
-    def _differs_in_form(self, count: Tensor) -> Tensor:
-        mean, mean_square, rounding = (self._sums[-4:-1] / count).unbind()
-        return (mean_square - mean**2 > 1e-14 * (1 + mean_square) + 16 * rounding) | (self._sums[-1] != 0)
-
 
 def verdict_on(terms: str, has_counted: bool, faults: list[bool]) -> str | None:
     """What an outcome's `faults` mean, once the host has them."""
-    if faults[0] and terms == described([]):
-        return (
-            "the loss differs between ranks or microbatches, and shows no mean to take a count from, as "
-            f"when it went through a Python number. {ADVICE}"
-        )
     if faults[0]:
-        return (
-            f"the loss{f', {terms},' if terms else ''} has no one count: its means' counts do not go "
-            f"together, or a factor or another term differs between ranks or microbatches. {ADVICE}"
-        )
+        return explain_forms(terms)
     if faults[1] and has_counted:
         return (
             "the loss gave other counts when it was called again on the same batch. Let it depend only on "
@@ -206,13 +201,10 @@ def verdict_on(terms: str, has_counted: bool, faults: list[bool]) -> str | None:
     return None
 
 
-def _pairs(loss: Any) -> list[tuple[Any, Scalar]]:
-    return terms_of(loss).pairs() if isinstance(loss, Counted) else [(loss, 1)]
-
-
-def _usable(loss: Any) -> Any:
+def _usable(loss: Any) -> Tensor | SumOfMeans:
     """The loss; or, if it is refused, one with which this rank keeps in step until the others have heard."""
-    for total, count in _pairs(loss):
+    terms = terms_of(loss) if isinstance(loss, Counted) else None
+    for total, count in [(loss, 1)] if terms is None else terms.pairs():
         is_floating = isinstance(total, Tensor) and total.is_floating_point()
         if not is_floating or total.numel() != 1:
             found = f"{total.dtype} {tuple(total.shape)}" if torch.is_tensor(total) else type(total).__name__
@@ -220,21 +212,14 @@ def _usable(loss: Any) -> Any:
             refuse(f"{WRONG_TYPE}a floating scalar tensor, or a ps.Mean or ps.Sum of one, not {found}{hint}")
         elif isinstance(count, Tensor) and count.numel() != 1:
             refuse(f"{WRONG_TYPE}a Mean whose count is a scalar, not of shape {tuple(count.shape)}")
+        elif isinstance(count, Tensor) and count.requires_grad:
+            refuse("no gradient can pass through the loss's count; give ps.Mean count.detach()")
+        elif terms and len(terms.means) > MOST_MEANS:
+            refuse(f"a loss may add at most {MOST_MEANS} Means: add the totals of those with one count")
         else:
             continue
-        return Sum(total.sum() if is_floating else torch.zeros((), requires_grad=True))
-    return loss
-
-
-def _checked_pairs(loss: Any) -> list[tuple[Tensor, Scalar]]:
-    pairs = _pairs(loss)
-    if len(pairs) > 1 and len(terms_of(loss).means) > MOST_MEANS:
-        refuse(f"a loss may add at most {MOST_MEANS} Means: add the totals of those with one count")
-        del pairs[MOST_MEANS:]
-    for _, count in pairs:
-        if isinstance(count, Tensor) and count.requires_grad:
-            refuse("no gradient can pass through the loss's count; give ps.Mean count.detach()")
-    return pairs
+        return terms_of(Sum(total.sum() if is_floating else torch.zeros((), requires_grad=True)))
+    return terms or loss
 
 
 def _may_differ(count: Scalar, other: Scalar) -> bool:

@@ -20,6 +20,7 @@ class Arguments:
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self._given: PyTree = args, kwargs
+        self._moved: PyTree = None
         survey = Survey(self._given, is_sharded, opens=_is_data)
         self.trees: list[Sharded] = sorted(survey.holes, key=survey.path_to)  # Dicts may differ in order.
         self.layouts = tuple(tree.layout for tree in self.trees)
@@ -29,15 +30,7 @@ class Arguments:
         """`fn`, with these after those that it is called with. What holds a tree is a copy."""
         if not any(self._given):
             return fn
-
-        def stays(node: PyTree) -> bool:
-            """Such a container stays the caller's own, since `fn` may write to it."""
-            leaves = optree.tree_leaves(node, is_leaf=is_sharded)
-            return not any(isinstance(x, Tensor) and x.device != device for x in leaves)
-
-        given: Any = optree.tree_map(
-            lambda x: x if stays(x) else to_device(x, device), self._given, is_leaf=stays
-        )
+        given = self._moved = self._moved or _moved(self._given, device)
         if not self.trees:
             return lambda *first: fn(*first, *given[0], **given[1])
         survey = Survey((given, self._holders), is_sharded, opens=_is_data)
@@ -51,6 +44,15 @@ class Arguments:
             return result
 
         return call
+
+
+def _moved(tree: PyTree, device: torch.device) -> PyTree:
+    def stays(node: PyTree) -> bool:
+        """Such a container stays the caller's own, since the function may write to it."""
+        leaves = optree.tree_leaves(node, is_leaf=is_sharded)
+        return not any(isinstance(x, Tensor) and x.device != device for x in leaves)
+
+    return optree.tree_map(lambda x: x if stays(x) else to_device(x, device), tree, is_leaf=stays)
 
 
 def _is_data(value: object) -> bool:

@@ -1,7 +1,7 @@
 """The loss and gradients of the global batch, without a pipeline: each microbatch forward, then backward."""
 
 from collections.abc import Callable
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 import optree
 from torch import Tensor
@@ -10,16 +10,16 @@ from purescale.comm.backend import Backend
 from purescale.comm.scope import needs_peers
 from purescale.gradients.accumulation import Outcome
 from purescale.gradients.arguments import Arguments
-from purescale.gradients.batches.cutting import CutBatch, require_count
+from purescale.gradients.batches.cutting import CutBatch
 from purescale.gradients.buffers import BufferUpdates, call_with_buffers, share_faults
 from purescale.gradients.calls import LossCall, Objective, calling
 from purescale.gradients.losses.lists import call_on_rows
 from purescale.gradients.losses.passes import LossCache
-from purescale.gradients.with_weights import OfWeights, as_plain
+from purescale.gradients.of_weights import OfWeights, as_plain
 from purescale.trees.outline import PyTree
 from purescale.zero.session import Session, is_params
 
-L = TypeVar("L")
+L = TypeVar("L", covariant=True)
 P = TypeVar("P")
 B = TypeVar("B")
 Fn = Callable[..., Any]
@@ -87,10 +87,9 @@ def value_and_grad(
         >>> grad_fn({"w": torch.tensor(3.0)}, torch.tensor([1.0, 2.0, 6.0]))
         (tensor(9.), {'w': tensor(3.)})
     """
-    objective = Objective(
-        loss_fn, microbatches, has_aux, run_empty, LossCache(local_statistics), sequence_dim
-    )
-    return GradFn("value_and_grad", objective, backend)
+    cache = LossCache(local_statistics)
+    objective = Objective(loss_fn, microbatches, has_aux, run_empty, cache, sequence_dim)
+    return GlobalLoss("value_and_grad", objective, backend, differentiates=True)
 
 
 @overload
@@ -118,30 +117,12 @@ def evaluate(
         >>> eval_fn({"w": torch.tensor(3.0)}, torch.tensor([1.0, 2.0, 6.0]))
         tensor(9.)
     """
-    objective = Objective(
-        loss_fn, microbatches, has_aux, run_empty, LossCache(local_statistics), sequence_dim
-    )
-    return EvalFn("evaluate", objective, backend)
+    cache = LossCache(local_statistics)
+    objective = Objective(loss_fn, microbatches, has_aux, run_empty, cache, sequence_dim)
+    return GlobalLoss("evaluate", objective, backend, differentiates=False)
 
 
-class _OverBatch(OfWeights):
-    def __init__(self, name: str, objective: Objective, backend: Backend | None) -> None:
-        super().__init__(name, objective.fn, backend, sequence_dim=objective.sequence_dim)
-        require_count(objective.microbatches)
-        self._objective = objective
-
-    @needs_peers
-    def _run(self, params: PyTree, batch: PyTree, arguments: Arguments, **options: Any) -> Any:
-        trees, spaces = (params, arguments.trees), self._spaces.values()
-        with calling(f"ps.{self._name}", trees, spaces, isinstance(self, GradFn)) as caller:
-            sharded, space = self._prepare(params, arguments.layouts)
-            call = LossCall(self._objective, space, caller, arguments=arguments, **options)
-            result = call.run(sharded, batch, _in_turn)
-            has_plain_grads = caller.differentiates and sharded is not params
-            return (result[0], as_plain(result[1]), *result[2:]) if has_plain_grads else result
-
-
-class GradFn(_OverBatch, Generic[L]):
+class GradFn(Protocol[L]):
     """What `value_and_grad` returns."""
 
     @overload
@@ -152,29 +133,33 @@ class GradFn(_OverBatch, Generic[L]):
     def __call__(
         self, params: P, batch: Any, *args: Any, buffers: B, **_: Unpack[_GradientOptions]
     ) -> tuple[L, P, B]: ...
-    def __call__(
-        self,
-        params: Any,
-        batch: Any,
-        *args: Any,
-        key: int | None = None,
-        loss_scale: Any = None,
-        buffers: Any = None,
-    ) -> Any:
-        return self._run(params, batch, Arguments(*args), key=key, loss_scale=loss_scale, buffers=buffers)
 
 
-class EvalFn(_OverBatch, Generic[L]):
+class EvalFn(Protocol[L]):
     """What `evaluate` returns."""
 
     @overload
     def __call__(
-        self, params: Any, batch: Any, *args: Any, buffers: None = ..., **_: Unpack[_GradientOptions]
+        self, params: Any, batch: Any, *args: Any, key: int | None = ..., buffers: None = ...
     ) -> L: ...
     @overload
     def __call__(
-        self, params: Any, batch: Any, *args: Any, buffers: B, **_: Unpack[_GradientOptions]
+        self, params: Any, batch: Any, *args: Any, key: int | None = ..., buffers: B
     ) -> tuple[L, B]: ...
+
+
+class GlobalLoss(OfWeights):
+    """A `GradFn` if it `differentiates`, and else an `EvalFn`."""
+
+    def __init__(
+        self, name: str, objective: Objective, backend: Backend | None, *, differentiates: bool
+    ) -> None:
+        super().__init__(name, objective.fn, backend, sequence_dim=objective.sequence_dim)
+        if not isinstance(objective.microbatches, int) or objective.microbatches < 1:
+            raise ValueError(f"microbatches must be a whole number from 1, not {objective.microbatches!r}")
+        self._objective, self._differentiates = objective, differentiates
+
+    @needs_peers
     def __call__(
         self,
         params: Any,
@@ -184,7 +169,13 @@ class EvalFn(_OverBatch, Generic[L]):
         loss_scale: Any = None,
         buffers: Any = None,
     ) -> Any:
-        return self._run(params, batch, Arguments(*args), key=key, loss_scale=loss_scale, buffers=buffers)
+        arguments, spaces = Arguments(*args), self._spaces.values()
+        with calling(f"ps.{self._name}", (params, arguments.trees), spaces, self._differentiates) as caller:
+            sharded, space = self._prepare(params, arguments.layouts)
+            call = LossCall(self._objective, space, caller, key, loss_scale, buffers, arguments)
+            result = call.run(sharded, batch, _in_turn)
+            has_plain_grads = self._differentiates and sharded is not params
+            return (result[0], as_plain(result[1]), *result[2:]) if has_plain_grads else result
 
 
 def _in_turn(call: LossCall, session: Session, batch: CutBatch, backward: bool) -> tuple[Outcome, PyTree]:

@@ -418,7 +418,7 @@ def test_a_loss_gathers_uneven_rows(name):
 def test_the_functions_show_no_internals():
     assert repr(ps.value_and_grad(critic)) == "value_and_grad(critic)"
     assert repr(ps.with_weights(critic)) == "with_weights(critic)"
-    with pytest.raises(TypeError, match=r"^EvalFn\.__call__\(\) missing .* 'batch'"):
+    with pytest.raises(TypeError, match=r"^GlobalLoss\.__call__\(\) missing .* 'batch'"):
         ps.evaluate(critic)(JUDGE)
 
 

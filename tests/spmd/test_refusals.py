@@ -100,3 +100,23 @@ def test_a_write_through_a_view_of_a_weight():
         ps.evaluate(lambda p, _: p["embed.weight"].T[0].zero_().sum(), mesh)(ps.shard(PARAMS, mesh), None)
 
     assert all("wrote to the weight 'embed.weight'" in error for error in errors_of(run, tensor=2))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float64])
+def test_large_batches_are_compared_in_every_value(dtype):
+    x = (torch.arange(400_001) % 251).to(dtype)[1:]  # It does not start at a whole word.
+    others = [x.clone() for _ in range(4)]
+    others[0][1] += 1
+    others[1][-1] += 1
+    others[2][[1, 2]] = x[[2, 1]]
+    others[3] *= -1
+
+    def run(backend):
+        mesh = backend.mesh(tensor=2)
+        params, fn = ps.shard(PARAMS, mesh), ps.with_weights(lambda params, x: None, mesh)
+        fn(params, x.clone() if mesh.rank else x)
+        for other in others:
+            with pytest.raises(ValueError, match="rank 0 and rank 1 were given different rows"):
+                fn(params, other if mesh.rank else x)
+
+    ps.launch(run, ranks=2, engine="simulated")

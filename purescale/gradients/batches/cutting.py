@@ -203,10 +203,5 @@ class CutBatch:
             raise self._failure
 
 
-def require_count(microbatches: int) -> None:
-    if not isinstance(microbatches, int) or microbatches < 1:
-        raise ValueError(f"microbatches must be a whole number from 1, not {microbatches!r}")
-
-
 def uncuttable(reason: str) -> ValueError:
     return ValueError(f"the batch cannot be cut by its rows, as {reason}. {CUT_IT_YOURSELF}")

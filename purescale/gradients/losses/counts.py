@@ -2,23 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from purescale.comm.backend import Backend
 from purescale.gradients.losses.origins import Origin, Term
 from purescale.gradients.mean import Scalar, as_float64
 
-ADVICE = (
+_ADVICE = (
     "Return ps.Mean(total, count) for a mean, such as ps.Mean((losses * mask).sum(), mask.sum()), or "
     "ps.Sum(total) for a sum. They add, as in ps.Mean(a, tokens) + 0.1 * ps.Mean(b, rows) + penalty"
 )
-FOLLOWS_ROWS = "follows_rows"
-"""The name of a term that looked like a scaled mean, and is none."""
-LOST_ROWS = "lost_rows"
-"""That of a mean of values from which an earlier reduction has taken the rows."""
 _OF_ONE = math.asinh(1e9)
 _GATHERED = ("sum", "all_reduce", "all_gather")
 _SHARED_OUT = (
@@ -27,17 +22,16 @@ _SHARED_OUT = (
 )
 
 
-@dataclass
-class LossCount:
-    """Weighting by `count` is right if all microbatches of all ranks have the same `form`."""
+class LossCount(NamedTuple):
+    """Weighting by `count` is right if all microbatches of all ranks have the same *form*.
+
+    That is a hash of the terms' factors, the ratios of their counts, and the penalties' constants.
+    """
 
     count: Scalar
-    form: Scalar = 0.0
-    """A hash of the terms' factors, the ratios of their counts, and the penalties' constants."""
-    rounding: float = 0.0
-    """By how much rounding alone may move the form."""
-    is_miscounted: Tensor | None = None
-    problem: str | None = None
+    terms: Sequence[Term] = ()
+    form_sums: Tensor | None = None
+    """To be added up for `differs_in_form`. A bare mean has none."""
 
 
 def means_of(terms: Sequence[Term]) -> list[Term]:
@@ -52,15 +46,19 @@ def without_count(terms: Sequence[Term]) -> Term | None:
     return next((term for term in terms if term.count is None and term.origin is Origin.ROWS), None)
 
 
-def count_loss(loss: Tensor, terms: Sequence[Term], has_rows: bool, rows: Backend) -> LossCount:
-    """A sum of means whose counts go together, and of terms that are the same everywhere, has one weight."""
-    device = rows.device
+def problem_with(terms: Sequence[Term], ranks: int) -> str | None:
+    """Why these have no count, whatever the other microbatches hold."""
     if unknown := without_count(terms):
-        return LossCount(1, problem=f"{_unknown(unknown)}. {ADVICE}")
+        return f"{unknown.problem or _unknown(unknown.name)}. {_ADVICE}"
     for term in terms:
         is_shared = term.origin is Origin.STATISTIC and term.count is None and term.name in _GATHERED
-        if is_shared and rows.size > 1 and 1 / rows.size in _numbers(term.factors):
-            return LossCount(1, problem=_SHARED_OUT)
+        if is_shared and ranks > 1 and 1 / ranks in _numbers(term.factors):
+            return _SHARED_OUT
+    return None
+
+
+def count_loss(loss: Tensor, terms: Sequence[Term], has_rows: bool, device: torch.device) -> LossCount:
+    """A sum of means whose counts go together, and of terms that are the same everywhere, has one weight."""
     means, facts, misses = means_of(terms), [x for term in terms for x in term.factors], []
     counts = [term.count for term in means if term.count is not None]
     coarse: list[Scalar] = []
@@ -78,8 +76,32 @@ def count_loss(loss: Tensor, terms: Sequence[Term], has_rows: bool, rows: Backen
     for term in terms:
         facts += () if term in means else term.constants
         misses += () if term.is_miscounted is None else [term.is_miscounted]
-    is_miscounted = torch.stack([as_float64(x, device) for x in misses]).sum() if misses else None
-    return LossCount(counts[0], _hash(facts, device), sum(map(_rounding, coarse)), is_miscounted)
+    count = as_float64(counts[0], device) if isinstance(counts[0], Tensor) else counts[0]
+    if not isinstance(form := _hash(facts, device), Tensor) and not form and not misses:
+        return LossCount(count, terms)
+    form = as_float64(form, device).nan_to_num(0, 0, 0)  # Where nothing was counted, a factor may be NaN.
+    missed = sum(as_float64(x, device) for x in misses)
+    sums = count * form, count * form**2, count * sum(map(_rounding, coarse)) ** 2, missed
+    return LossCount(count, terms, torch.stack([as_float64(x, device) for x in sums]))
+
+
+def differs_in_form(form_sums: Tensor, count: Tensor) -> Tensor:
+    """Whether the form varies by more than rounding, or a count was wrong."""
+    mean, mean_square, rounding = (form_sums[:3] / count).unbind()
+    return (mean_square - mean**2 > 1e-14 * (1 + mean_square) + 16 * rounding) | (form_sums[3] != 0)
+
+
+def explain_forms(terms: str) -> str:
+    """For a loss that `differs_in_form`, with its terms as `described`, if this rank has seen them."""
+    if terms == described([]):
+        return (
+            "the loss differs between ranks or microbatches, and shows no mean to take a count from, as "
+            f"when it went through a Python number. {_ADVICE}"
+        )
+    return (
+        f"the loss{f', {terms},' if terms else ''} has no one count: its means' counts do not go "
+        f"together, or a factor or another term differs between ranks or microbatches. {_ADVICE}"
+    )
 
 
 def described(terms: Sequence[Term]) -> str:
@@ -89,14 +111,10 @@ def described(terms: Sequence[Term]) -> str:
     return " + ".join(words + ["..."] * (len(terms) > len(words))) or "a constant"
 
 
-def _unknown(term: Term) -> str:
-    if term.name == FOLLOWS_ROWS:
-        return "the loss has a factor, such as len(x), or a sum that grows or shrinks with the rows"
-    if term.name == LOST_ROWS:
-        return "the loss ends in a mean that is not over the rows, which an earlier reduction has pooled"
-    if term.name == "compiled_function" or "." in term.name:  # A trace may see its operators.
+def _unknown(name: str) -> str:
+    if name == "compiled_function" or "." in name:  # A trace may see its operators.
         return "the loss ends in compiled code, and fails without gradients or uncompiled"
-    what = "an earlier stage" if term.name == "entrance" else repr(term.name)
+    what = "an earlier stage" if name == "entrance" else repr(name)
     return (
         f"the loss has a term that reads the batch's rows and ends in {what}, not in one of torch's means, "
         "so its count over ranks and microbatches cannot be told"

@@ -1,43 +1,42 @@
 """Finding the terms and counts of a pass's plain scalars, if need be by calling the loss again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from purescale.gradients.batches.rows import Batch, batch_tensors
-from purescale.gradients.losses.counts import LossCount, count_loss, means_of, without_count
+from purescale.gradients.losses.counts import LossCount, count_loss, means_of, problem_with, without_count
 from purescale.gradients.losses.graph_scan import statistic_behind
-from purescale.gradients.losses.insides import look_inside, may_be_over_no_rows
+from purescale.gradients.losses.insides import may_be_over_no_rows
 from purescale.gradients.losses.lists import call_on_rows, depth_of_rows
 from purescale.gradients.losses.origins import Note, Origin, Term, origin_of
 from purescale.gradients.losses.passes import MicrobatchPass
-from purescale.gradients.losses.probing import Probed, compare_with_rerun, form_of, has_unsure_counts, probe
+from purescale.gradients.losses.probing import Findings, compare_with_rerun, form_of, has_unsure_counts, probe
 from purescale.gradients.losses.rerun import Rerun
 from purescale.gradients.losses.terms import Reading
 
+T = TypeVar("T")
 _UNREPEATED = "counts that a rerun does not repeat"
 
 
-def find_count(
-    scope: MicrobatchPass, loss: Tensor, loss_fn: Callable[..., Any], *inputs: Any
-) -> tuple[LossCount, list[Term]]:
+def find_count(scope: MicrobatchPass, loss: Tensor, loss_fn: Callable[..., Any], *inputs: Any) -> LossCount:
     """That of the plain scalar that `loss_fn(*inputs)` gave. The last input is the microbatch."""
     if not scope.is_cut:
-        return LossCount(1), []
+        return LossCount(1)
     scalar = _Scalar(scope, loss, None, loss_fn, inputs[:-1], inputs[-1:])
     terms = scalar.true_terms() or scalar.shown.terms
-    count = count_loss(loss, terms, not scope.batch.is_empty(scope.index), scope.rows)
-    if count.problem and scope.problem is None:
-        scope.problem = count.problem
-        if (whole := scope.batch.source(scope.index)).doubt or scalar.depth is not None:
-            scope.problem += ". Rows in lists are cut by hand, as ps.Microbatches([first, second])"
-            scope.problem += "" if whole.doubt else ", and fields go in a dict"
-    return count, terms
+    if not (problem := problem_with(terms, scope.rows.size)):
+        return count_loss(loss, terms, not scope.batch.is_empty(scope.index), scope.rows.device)
+    if (whole := scope.batch.source(scope.index)).doubt or scalar.depth is not None:
+        problem += ". Rows in lists are cut by hand, as ps.Microbatches([first, second])"
+        problem += "" if whole.doubt else ", and fields go in a dict"
+    scope.problem = scope.problem or problem
+    return LossCount(1)
 
 
 def call_stage(scope: MicrobatchPass, fn: Callable[[Any], Any], x: Any, again: Callable[[Any], Any]) -> Any:
@@ -70,6 +69,7 @@ class _Scalar:
     """A result of `fn(*others, *batch)`: the loss, or the one at a `place` among a stage's scalars.
 
     Attributes:
+        shown: What the pass's own graph or trace shows of it.
         depth: That of the batch's lists which may hold its rows.
     """
 
@@ -80,10 +80,12 @@ class _Scalar:
         self.depth: int | None = None
         self.shown = Reading(scope, x, scope.row_count, place is None, batch)
         has_no_graph = x.grad_fn is None if scope.tracer is None else scope.tracer.has_met_compiled
-        self._is_opaque = has_no_graph or bool(self.shown.compiled)
+        self._is_opaque = has_no_graph or bool(self.shown.opaque)
+        # A loss may ask for its own rows' statistics, or gather all and divide by their number.
+        self._may_mix_rows = scope.has_local_statistics or scope.has_communicated
 
     def true_terms(self) -> list[Term]:
-        """None if they are those shown."""
+        """Empty if they are those shown."""
         if self.shown.is_bare and not self._is_opaque and not self._is_doubtful(self.shown):
             return []
         scope, whole = self._scope, self._scope.batch.source(self._scope.index)
@@ -91,47 +93,56 @@ class _Scalar:
             self.depth = depth_of_rows(scope, self._fn, self._others)
         if self.depth is not None and whole.doubt:  # Then they cannot be fields.
             self.shown = replace(self.shown, rows=len(whole.like_lists[self.depth][0]), are_rows_listed=True)
-        best, found = self.shown, Probed()
+
+        best = self.shown
         if self._is_opaque:
             # A loss may be a constant in one call, and come from a frozen part of the model in the next.
             is_hidden = self._place is None and (scope.tracer is None or not best.terms)
-            found = Probed(hides_terms=True) if is_hidden else self._once(compare_with_rerun, best.terms)
+            found = Findings(hides_terms=True) if is_hidden else self._once(compare_with_rerun, best.terms)
+            if found.refused:
+                return [found.refused]
             best = self._hidden() if found.hides_terms else best
-        if best.terms and not (found.refused or best.is_bare or without_count(best.terms)):
-            found = self._once(probe, best.terms, self.shown.rows)
-            if best is self.shown and found.hides_terms:
-                best = self._hidden()
-            elif best is self.shown and found.penalties:
-                best = replace(best, penalties=found.penalties)
+
+        found = self._probe(best)
         if found.refused:
             return [found.refused]
-        if self._is_doubtful(best) and (refused := self._once(look_inside, best.terms)):
-            return [refused]
+        if best is self.shown and found.hides_terms:
+            best = self._hidden()
+        elif best is self.shown and found.penalties:
+            best = replace(best, penalties=found.penalties)
         if found.has_mean_per_row and self.depth is not None and (means := means_of(best.terms)):
             # Items weigh alike if they are rows, and by their counts if they are fields.
             return [*best.terms, Term("rows or fields", Origin.WEIGHTS, constants=(means[0].count or 0,))]
         return [] if best is self.shown else best.terms
 
+    def _probe(self, reading: Reading) -> Findings:
+        is_doubtful = self._is_doubtful(reading)
+        if not reading.terms or without_count(reading.terms) or (reading.is_bare and not is_doubtful):
+            return Findings()
+        ask = partial(probe, rows=self.shown.rows, may_mix_rows=self._may_mix_rows)
+        return self._once(ask, reading.terms, key=is_doubtful)
+
     def _is_doubtful(self, reading: Reading) -> bool:
-        """Whether to `look_inside` its means. A loss may ask for its own rows' statistics, or gather all."""
-        scope = self._scope
-        if scope.has_local_statistics or scope.has_communicated or not reading.rows:
+        """Whether something inside its means calls for a probe."""
+        if self._may_mix_rows or not reading.rows:
             return False
         if reading.scope.tracer is not None:
             return any(any(term.inside) for term in means_of(reading.terms))
-        key = "inside", scope.stage, self._place, scope.nodes
-        return scope.cache.once(key, partial(may_be_over_no_rows, reading.means))
+        key = "inside", self._scope.stage, self._place, self._scope.nodes
+        return self._scope.cache.once(key, partial(may_be_over_no_rows, reading.means))
 
-    def _once(self, ask: Callable[..., Any], terms: list[Term], *arguments: Any) -> Any:
+    def _once(self, ask: Callable[..., T], terms: list[Term], key: Hashable = None) -> T:
+        """`ask(terms, traced)`, or its answer for an earlier scalar of this form."""
         scope = self._scope
-        key = ask, scope.stage, self._place, scope.tracer is None, self._is_opaque, self.depth, form_of(terms)
-        return scope.cache.once((*key, not self.shown.rows), partial(ask, terms, self._traced, *arguments))
+        form = scope.tracer is None, self._is_opaque, self.depth, not self.shown.rows, form_of(terms)
+        key = getattr(ask, "func", ask), key, scope.stage, self._place, form
+        return scope.cache.once(key, partial(ask, terms, self._traced))
 
     def _hidden(self) -> Reading:
         """That of a rerun, unless it shows nothing. Every step must then make one."""
         if not (rerun := self._rerun()) or not rerun.terms:
             return self.shown
-        rerun.zero_nans(self.shown.compiled if rerun.dividers else ())
+        rerun.zero_nans(self.shown.opaque if rerun.dividers else ())
         if means_of(rerun.terms) and self._once(has_unsure_counts, rerun.terms):
             again, first = rerun.value, self.shown.value.detach().to(rerun.value)
             differs = ~again.isclose(first, 16 * torch.finfo(again.dtype).eps, equal_nan=True).reshape(())
@@ -164,7 +175,7 @@ def _note_of(scope: MicrobatchPass, x: Tensor) -> Note:
         return Note(Origin.ROWS)
     if note := scope.known_note(x):
         return note
-    if x.numel() == 1 and (terms := Reading(scope, x, scope.row_count, is_whole=False).terms):
+    if x.numel() == 1 and (terms := Reading(scope, x, scope.row_count, is_loss=False).terms):
         return Note(max(term.origin for term in terms), terms=tuple(terms))
     if scope.tracer is not None:
         return Note(scope.tracer.note_of(x).origin)

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from purescale.gradients.losses.linearity import Dependence, is_users_own
-from purescale.gradients.losses.origins import note_on, operation_of
+from purescale.gradients.losses.nodes import operation_of
+from purescale.gradients.losses.origins import note_on
 from purescale.gradients.private import output_shape, saved
 from purescale.modules.original import Original, read_original
 from purescale.zero.graphs import leaves_behind, nodes_behind

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from purescale.gradients.losses.origins import Origin, operation_of, origin_of
+from purescale.gradients.losses.nodes import operation_of
+from purescale.gradients.losses.origins import Origin, origin_of
 from purescale.gradients.private import has_hooks
 from purescale.spmd.tensor import local_of
 from purescale.trees.outline import tensors_in

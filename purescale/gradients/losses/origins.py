@@ -1,15 +1,15 @@
 """Telling, from autograd's graph, a value that reads the batch's rows from a penalty on the weights."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from torch import Size, Tensor
+from torch import Tensor
 from torch.autograd.graph import Node
 
+from purescale.gradients.losses.nodes import operation_of
 from purescale.gradients.mean import Scalar
-from purescale.gradients.private import output_shape, saved, saved_tensors
+from purescale.gradients.private import output_shape
 from purescale.trees.private import function_of
 
 MOST_ASSIGNED = 32
@@ -32,8 +32,8 @@ class Origin(IntEnum):
 class Inside(NamedTuple):
     """What a trace saw done to a tensor since the model's last layer."""
 
-    factors: frozenset[float] = frozenset()
-    """The Python numbers that it was multiplied or divided by."""
+    factors: frozenset[Scalar] = frozenset()
+    """The numbers that it was multiplied or divided by: Python's, and scalar constants and counts."""
     pooled: frozenset[int] = frozenset()
     """The sizes of the tensors of rows that were reduced to a scalar, or along their first dim."""
 
@@ -53,8 +53,10 @@ class Term:
     constants: tuple[Scalar, ...] = ()
     """Sums of what a penalty reads besides the weights. They are alike everywhere, unless they are rows."""
     is_miscounted: Tensor | None = None
-    """For what looks like one of torch's means: whether it was divided by something else."""
+    """Whether the count proves wrong. Only the device knows."""
     inside: Inside = NOTHING
+    problem: str | None = None
+    """Why it has no count, if a probe has found that."""
 
 
 class Note(NamedTuple):
@@ -79,30 +81,6 @@ def annotate(tensor: Tensor, note: Note) -> None:
     # All results of a compiled function, or of `unbind`, have one node.
     if tensor.grad_fn is not None and operation_of(tensor.grad_fn) not in ("CompiledFunction", "Unbind"):
         tensor.grad_fn.metadata[Note] = note  # type: ignore[index]
-
-
-def inside(mean: Node) -> Inside:
-    found: Inside = mean.metadata.get(Inside, NOTHING)  # type: ignore[attr-defined]
-    return found
-
-
-def operation_of(node: Node) -> str:
-    """Such as "NllLoss", for the node NllLossBackward0."""
-    return node.name().rstrip("0123456789").removesuffix("Backward")
-
-
-def input_shape(node: Node) -> Size:
-    return next(output_shape(child, number) for child, number in node.next_functions if child is not None)
-
-
-def reduces_first_dim(node: Node) -> bool:
-    dims = saved(node, "dim")
-    return not dims or not {0, -len(input_shape(node))}.isdisjoint(map(signed, dims))
-
-
-def signed(number: int) -> int:
-    """torch shows negative dims and indices as unsigned integers."""
-    return number - 2**64 * (number >= 2**63)
 
 
 # These pick from a weight by a tensor which is no edge of the graph.
@@ -161,9 +139,3 @@ def _own_origin(node: Node, trusts_products: bool) -> Origin:
     if is_spread:
         return Origin.WEIGHTS
     return Origin.CONSTANTS if name in _ELEMENTWISE and not function_of(node) else Origin.ROWS
-
-
-def constants_at(entries: Iterable[Node]) -> list[Tensor]:
-    """What these nodes have kept of the tensors from outside the graph."""
-    kept = ([note.value] if (note := note_on(node)) else saved_tensors(node) for node in entries)
-    return [x for tensors in kept for x in tensors if x is not None and not x.requires_grad]

@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from purescale.gradients.losses.counts import FOLLOWS_ROWS, means_of, without_count
+from purescale.gradients.losses.counts import means_of, without_count
 from purescale.gradients.losses.origins import NUMBER, Origin, Term
 
 Traced = Callable[..., list[Term]]
-"""Gives the terms in a `Rerun` with a `variation`, on each row so many `times`. None, if that fails."""
+"""Gives the terms in a `Rerun` with a `variation`, on each row so many `times`. No terms, if that fails."""
+_FOLLOWS_ROWS = "the loss has a factor, such as len(x), or a sum that grows or shrinks with the rows"
+_LOST_ROWS = "the loss ends in a mean that is not over the rows, which an earlier reduction has pooled"
 
 
-class Probed(NamedTuple):
-    """It holds for every scalar of one form."""
+class Findings(NamedTuple):
+    """They hold for every scalar of one form."""
 
     refused: Term | None = None
     """A term that has no count. A mean times `len(x)` is a sum, and looks like a mean times 4."""
@@ -23,23 +25,12 @@ class Probed(NamedTuple):
     has_mean_per_row: bool = False
 
 
-def compare_with_rerun(shown: Sequence[Term], traced: Traced) -> Probed:
-    """For a scalar that was compiled or has no graph."""
-    if refused := without_count(terms := traced()):
-        return Probed(Term(refused.name, Origin.ROWS))
-    return Probed(hides_terms=bool(shown or _reading_rows(terms)) and form_of(terms) != form_of(shown))
-
-
-def has_unsure_counts(terms: Sequence[Term], traced: Traced) -> bool:
-    """Whether those of a rerun depend on its draws, or on other ranks."""
-    return any(_counts(traced(variation=key)) not in (_counts(terms), []) for key in range(3))
-
-
-def probe(terms: Sequence[Term], traced: Traced, rows: int) -> Probed:
-    """For a sum of terms, or a scaled one."""
+def probe(terms: Sequence[Term], traced: Traced, rows: int, may_mix_rows: bool) -> Findings:
+    """With each row twice, a right loss has the same terms and factors, and its means twice their counts."""
     twice = traced(times=2) if rows else []
-    if _follows_rows(terms, twice, rows, traced):
-        return Probed(Term(FOLLOWS_ROWS, Origin.ROWS))
+    problem = _FOLLOWS_ROWS if _follows_rows(terms, twice, rows, traced) else None
+    if problem := problem or (None if may_mix_rows else _problem_inside(twice, traced)):
+        return Findings(Term("mean", Origin.ROWS, problem=problem))
     penalties, has_mean_per_row = _penalties(terms, twice), False
     seen = twice or traced()  # A loss need not take other rows.
     if len(means_of(twice)) >= 2 * len(means_of(terms)) > 0:
@@ -49,7 +40,19 @@ def probe(terms: Sequence[Term], traced: Traced, rows: int) -> Probed:
     has_more &= _reading_rows(seen) > _reading_rows(terms) - len(penalties)
     # A number that changes with what `.item()` gives is no constant.
     hides_terms = has_more or (bool(_numbers(seen)) and _numbers(traced(variation=0)) != _numbers(traced()))
-    return Probed(hides_terms=hides_terms, penalties=penalties, has_mean_per_row=has_mean_per_row)
+    return Findings(hides_terms=hides_terms, penalties=penalties, has_mean_per_row=has_mean_per_row)
+
+
+def compare_with_rerun(shown: Sequence[Term], traced: Traced) -> Findings:
+    """For a scalar that was compiled or has no graph."""
+    if refused := without_count(terms := traced()):
+        return Findings(Term(refused.name, Origin.ROWS))
+    return Findings(hides_terms=bool(shown or _reading_rows(terms)) and form_of(terms) != form_of(shown))
+
+
+def has_unsure_counts(terms: Sequence[Term], traced: Traced) -> bool:
+    """Whether those of a rerun depend on its draws, or on other ranks."""
+    return any(_counts(traced(variation=key)) not in (_counts(terms), []) for key in range(3))
 
 
 def form_of(terms: Sequence[Term]) -> tuple[object, ...]:
@@ -74,6 +77,25 @@ def _follows_rows(terms: Sequence[Term], twice: Sequence[Term], rows: int, trace
     # A trace does not look as deep into a penalty as the graph does, and a factor may change in each call.
     once = traced()
     return bool(once) and _differ_in_scale(once, twice) and not _differ_in_scale(once, traced())
+
+
+def _problem_inside(twice: Sequence[Term], traced: Traced) -> str | None:
+    """What keeps one of the means from being that of a value for each row."""
+    if (uncounted := without_count(twice)) and uncounted.name == "mean":
+        return _LOST_ROWS
+    if not any(any(mean.inside) for mean in means_of(twice)) or not means_of(once := traced()):
+        return None
+    before, after = means_of(once), means_of(twice)
+    for x, y in zip(before, after, strict=True) if len(before) == len(after) else ():
+        if x.count and x.count == y.count and y.inside.pooled - x.inside.pooled:
+            return _LOST_ROWS
+    # A factor may also be drawn, or change in each call.
+    follows_rows = _inner_factors(twice) != _inner_factors(once) == _inner_factors(traced(variation=0))
+    return _FOLLOWS_ROWS if follows_rows else None
+
+
+def _inner_factors(terms: Sequence[Term]) -> set[float]:
+    return {float(x) for mean in means_of(terms) for x in mean.inside.factors}
 
 
 def _may_count_rows(means: Sequence[Term], rows: int) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from purescale.gradients.losses.insides import LAYERS, merged, pools_first_dim
+from purescale.gradients.losses.nodes import reduces_first_dim
 from purescale.gradients.losses.origins import (
     MOST_ASSIGNED,
     NOTHING,
@@ -19,7 +20,6 @@ from purescale.gradients.losses.origins import (
     Origin,
     Term,
     annotate,
-    reduces_first_dim,
 )
 from purescale.gradients.private import base_of
 from purescale.modules.weights import value_of
@@ -128,7 +128,14 @@ class Tracer(TorchFunctionMode):
                 shadow = shadow.reshape(output.shape) if output.numel() == shadow.numel() else None
         inside = NOTHING if name in LAYERS else merged(insides)
         if name in _PRODUCTS and output.is_floating_point():
-            inside = Inside(inside.factors | {x for x in args if isinstance(x, int | float)}, inside.pooled)
+            numbers: list[Any] = [x for x in args if isinstance(x, int | float)]
+            for x, own in zip(inputs, found, strict=True):
+                # A float that weights or rows have made is a value, and may round otherwise in each call.
+                if not x.dim() and (
+                    not own or own.note.origin is Origin.CONSTANTS or not x.is_floating_point()
+                ):
+                    numbers.append(x)
+            inside = Inside(inside.factors.union(numbers), inside.pooled)
         if note.origin is Origin.ROWS and (not output.dim() or pools_first_dim(name, args, kwargs)):
             inside = Inside(inside.factors, inside.pooled | {inputs[0].numel()})
         known, first = _Known(note if output.dim() else note._replace(name=name), shadow, inside), found[0]
