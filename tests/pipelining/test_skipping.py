@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -156,6 +157,35 @@ class Masked(Gated):
         return x * mask
 
 
+class Counted(Gated):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("skipped", torch.zeros(()))
+
+    def forward(self, x, kept):
+        x = self.layers[1](self.layers[0](x) + self.skipped)
+        if not kept[0, 2]:
+            self.skipped = torch.ones(())
+        return x
+
+
+class Dropping(Gated):
+    """In evaluation, tensors take the place of their dropouts: in a variable, an argument, and a sum."""
+
+    def forward(self, x):
+        drop = partial(nn.functional.dropout, training=self.training)
+        skip, x = drop(x.sin()), self.layers[0](x)
+        return drop(x.cos()) + self.layers[1](drop(x.tanh())) + skip
+
+
+def test_a_split_in_training_mode_evaluates():
+    model = Dropping().double()
+    apply, params = ps.functional(model)
+    first, second = (stage.fn.with_training(False) for stage in ps.split(apply, at=r"layers\.1", example=X))
+    for _ in range(2):
+        assert_exact(second(params, first(params, X)), model.eval()(X))
+
+
 def in_two_stages(model, batch):
     stages = ps.split(model, at=r"layers\.1", example=batch | {"kept": torch.ones(1, 3).bool()})
 
@@ -175,9 +205,13 @@ def test_views_of_weights_and_hooks_before_a_cut(first):
     assert_exact(in_two_stages(model, batch), gradients_of(model, model(**batch).square().mean()))
 
 
-def test_a_write_that_a_later_stage_would_miss_is_refused():
-    with pytest.raises(ps.CollectiveError, match=r"wrote in place, and that torch\.from_numpy"):
-        in_two_stages(Masked().double(), {"x": X, "kept": torch.tensor([[False, True, True]] * 2)})
+@pytest.mark.parametrize(
+    ("cls", "message"),
+    [(Masked, r"wrote in place, and that torch\.from_numpy"), (Counted, "assigned the buffer 'skipped'")],
+)
+def test_a_change_off_the_examples_path_that_a_stage_would_miss_is_refused(cls, message):
+    with pytest.raises(ps.CollectiveError, match=message):
+        in_two_stages(cls().double(), {"x": X, "kept": torch.tensor([[False, True, False]] * 2)})
 
 
 def test_a_path_that_a_counter_decides_is_refused():

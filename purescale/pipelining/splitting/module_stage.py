@@ -62,11 +62,15 @@ def expect_gradient(tensor: Tensor, is_wanted: bool) -> Tensor:
     return tensor.requires_grad_() if is_wanted and not is_transformed() else tensor
 
 
-def _refuse(name: str) -> NoReturn:
-    raise ValueError(
-        f"this stage read {name}, which it did not need for the example that ps.split was given. "
+def not_in_example(what: str) -> ValueError:
+    return ValueError(
+        f"this stage {what}, which it did not need for the example that ps.split was given. "
         "Give an example that takes the same path through the module as training does"
     )
+
+
+def _refuse(name: str) -> NoReturn:
+    raise not_in_example(f"read {name}")
 
 
 @dataclass(eq=False, repr=False)

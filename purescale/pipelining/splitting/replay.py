@@ -12,9 +12,10 @@ the end of the forward, and the next one takes over from there.
 
 import inspect
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import optree
@@ -23,8 +24,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from purescale.gradients.batches.rows import batch_tensors
+from purescale.modules.buffers import read_buffers
 from purescale.modules.cloner import Clone
 from purescale.modules.weights import sets_flags
+from purescale.pipelining.splitting.module_stage import not_in_example
 from purescale.pipelining.splitting.trace import ForwardTrace, PackedTrace, TensorKey, other_path
 from purescale.trees.outline import tensors_in
 from purescale.trees.private import captured_outputs, is_transformed, keywords_of
@@ -34,10 +37,12 @@ READS_NO_VALUE = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 READS_NO_VALUE |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point}
 _INPUTS, _CAPTURED, _END = "the inputs", "the captured outputs", "the end"
 _PLUMBING = ("purescale.", "torch.overrides", "torch.nn.modules.module")
+_MOST_PATHS = 256
 _PROBE = (torch.empty(0, device="cpu"),)
 
 
-class SplitSpec(NamedTuple):
+@dataclass(frozen=True)
+class SplitSpec:
     """How a module is cut. Modules go by their number in the snapshot."""
 
     paths: Mapping[int, str]
@@ -46,21 +51,26 @@ class SplitSpec(NamedTuple):
     arguments: Callable[[Any], Any]
     ahead: Sequence[Collection[int | str]] = ((),)
     """For each stage but the last, the modules, weights and buffers that it stops at."""
-    last_use: Mapping[TensorKey, int] = {}
+    last_use: Mapping[TensorKey, int] = field(default_factory=dict)
     """The last stage that read each tensor, for the example."""
-    calls: Sequence[int] = ()
-    """The example's calls of modules, in order."""
     variables: Sequence[Collection[tuple[str, TensorKey]]] = ()
     """At each cut, the tensors that the example left in each local variable."""
+    behind: Sequence[Collection[str]] = ((),)
+    """For each stage, the buffers that only earlier ones hold."""
+    unusual: dict[Hashable, set[int]] = field(default_factory=dict)
+    """For some paths through a stage, the slots that are not in the example's variables at its end."""
 
 
 def run_stage(split: SplitSpec, stage: int, clone: Clone, x: Any) -> Any:
     """The trace at the stage's end or, for the last stage, the module's output."""
     mode = ReplayMode(split, clone, stage, x if stage else None)
     try:
-        return mode.finish(mode.forward(x))
+        output = mode.finish(mode.forward(x))
     except _Stop as stop:
-        return stop.args[0]
+        output = stop.args[0]
+    if split.behind[stage] and (lost := mode.assigned_buffers().intersection(split.behind[stage])):
+        raise not_in_example(f"assigned the buffer {min(lost)!r}")
+    return output
 
 
 class _Stop(BaseException):
@@ -78,7 +88,8 @@ class ReplayMode(TorchFunctionMode):
         self._numbers = {id(clone.modules[number]): number for number in split.paths}
         for table in clone.lazy_tables.values():
             table.fill()
-        self.trace, self.calls, self._read_again = ForwardTrace(clone, packed), list[int](), list[Tensor]()
+        self.trace, self._read_again = ForwardTrace(clone, packed), list[Tensor]()
+        self._buffers: dict[str, Tensor] = {}
 
     def forward(self, microbatch: Any) -> Any:
         for module in map(self.clone.modules.__getitem__, self.split.paths):
@@ -94,7 +105,7 @@ class ReplayMode(TorchFunctionMode):
             return self.clone.root(*args, **kwargs)
 
     def finish(self, output: Any) -> Any:
-        self._arrive(_END, None, [output])
+        self.arrive(_END, None, [output])
         if self._is_replaying:
             raise other_path(f"it ended before {self.trace.stopped_at!r}, where the stage before stopped")
         return output
@@ -110,7 +121,7 @@ class ReplayMode(TorchFunctionMode):
             self._read_again += map(torch.func.debug_unwrap, tensors_in(leaves))
             return func(*args, **kwargs)
         name = event_name(func) if number is None else self.split.paths[number]
-        self._arrive(name, number, leaves)
+        self.arrive(name, number, leaves)
         is_traced = self._is_replaying or not self._is_last  # No stage replays the last one's own events.
         if number not in self.split.opened:
             call = partial(func, *args, **kwargs)
@@ -143,28 +154,32 @@ class ReplayMode(TorchFunctionMode):
             trace.draws.resume()
         return output
 
-    def before_call(self, number: int) -> None:
-        self.calls.append(number)
+    def assigned_buffers(self) -> set[str]:
+        """Those that the module has replaced since this was last asked."""
+        before, self._buffers = self._buffers, read_buffers(self.clone)
+        return {name for name in before | self._buffers if before.get(name) is not self._buffers.get(name)}
 
-    def variables(self) -> Iterator[tuple[str, int]]:
-        """The local variables of the forward that is running, with the slot of each tensor in them."""
+    def variables(self, arguments: list[Any]) -> list[tuple[str, int]]:
+        """The running forward's local variables, with the slot of each tensor in them."""
+        # No variable need hold the next event's arguments, or the left side of `scale[n] * layer(x)`.
+        held = [("an unread result", slot) for slot in self.trace.unread()]
+        values = [("an argument", arguments)]
         for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            if frame.f_code is ReplayMode.forward.__code__:
-                return
+            if frame.f_code is ReplayMode.forward.__code__ or frame.f_code is ReplayMode.finish.__code__:
+                break
             if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-                for name, value in frame.f_locals.items():
-                    slots = map(self.trace.slot_of, batch_tensors(value))
-                    yield from ((f"{frame.f_code.co_qualname}.{name}", x) for x in slots if x is not None)
+                values += [(f"{frame.f_code.co_qualname}.{name}", x) for name, x in frame.f_locals.items()]
+        held += [(where, self.trace.slot_of(x)) for where, value in values for x in batch_tensors(value)]
+        return [(where, slot) for where, slot in held if slot is not None]
 
-    def _arrive(self, name: str, number: int | None, leaves: list[Any]) -> None:
+    def arrive(self, name: str, number: int | None, leaves: list[Any]) -> None:
         """Before an event: take over if the stage before stopped here, and stop if it is a later stage's."""
         trace, split = self.trace, self.split
-        if number is not None:
-            self.before_call(number)
         if self._is_replaying and trace.expected() is None and name == trace.stopped_at:
             self._is_replaying = False
             torch.set_grad_enabled(self._has_grad and torch.is_grad_enabled())
             trace.end_replay()
+            self._buffers = read_buffers(self.clone) if split.behind[self.stage] else {}
         if trace.untraced.stale:
             trace.untraced.refuse_stale(batch_tensors(leaves))
         if self._is_replaying or self._is_last:
@@ -172,14 +187,17 @@ class ReplayMode(TorchFunctionMode):
         trace.draws.pause(trace.position)
         needs = [trace.names.get(id(leaf)) for leaf in leaves] if number is None else [number]
         if name == _END or any(need in split.ahead[self.stage] for need in needs):
-            wanted = set(map(trace.slot_of, self._read_again))
-            if number is None or self.calls != split.calls[: len(self.calls)]:
-                # Off the example's path, a tensor may have taken the place of one that was skipped: in a
-                # variable, an argument, or the left side of `scale[n] * layer(x)`.
-                usual = split.variables[self.stage]
-                wanted.update(x for where, x in self.variables() if (where, trace.keys[x]) not in usual)
-                wanted.update(map(trace.slot_of, batch_tensors(leaves)), trace.unread.values())
+            wanted = {*map(trace.slot_of, self._read_again), *self._unusual(name, leaves)}
             raise _Stop(trace.pack(name, self.stage, split.last_use, wanted))
+
+    def _unusual(self, name: str, leaves: list[Any]) -> set[int]:
+        """A tensor may have taken the place of one that the example made, as where dropout is off."""
+        keys, usual, known = self.trace.keys, self.split.variables[self.stage], self.split.unusual
+        if (slots := known.get(path := (self.stage, name, self.trace.latest_child, *keys))) is None:
+            if len(known) >= _MOST_PATHS:
+                known.clear()
+            slots = known[path] = {x for where, x in self.variables(leaves) if (where, keys[x]) not in usual}
+        return slots
 
 
 def event_name(func: Any) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import weakref
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -41,8 +41,7 @@ class ForwardTrace:
         self.names = {id(tensor): name for name, tensor in clone.tensors.items()}
         self.position, self.latest_child, self._counts = 0, "", Counter[tuple[str, str]]()
         self.keys: list[TensorKey] = []
-        self.unread: dict[int, int] = {}
-        """By their tensors' ids, the slots of operations' results that no event has read."""
+        self._unread: set[int] = set()
         self._tensors: list[weakref.ref[Tensor]] = []
         self._slots: dict[int, int] = {}
         self._replayed: list[Tensor] = []
@@ -57,9 +56,13 @@ class ForwardTrace:
         """The name of the next event to replay, if any is left."""
         return self._events[self.position][0] if self.position < len(self._events) else None
 
+    def unread(self) -> Iterable[int | None]:
+        """The slots of the results that no event has read since."""
+        return map(self._slots.get, self._unread)
+
     def note_arguments(self, leaves: list[Any]) -> None:
+        self._unread.difference_update(map(id, leaves))
         for place, x in enumerate(leaves):
-            self.unread.pop(id(x), None)
             if isinstance(x, Tensor) and id(x) not in self.names and self.slot_of(x) is None:
                 self.untraced.note(x, self.position, place)
 
@@ -80,6 +83,7 @@ class ForwardTrace:
         if isinstance(spec, Pickled):
             self._pickles[self.position], spec = spec, None
         self._events.append((name, numbers, spec, references))
+        self._unread.update(map(id, tensors))
         self.position += 1
 
     def replay(self, name: str, numbers: str = "") -> Any:
@@ -97,6 +101,7 @@ class ForwardTrace:
                 self._replayed.append(self._tensor_for(slot, name))
                 self._add(self._replayed[-1], name, place)
         tensors = [self._clone.tensors[x] if isinstance(x, str) else self._replayed[x] for x in references]
+        self._unread.update(map(id, tensors))
         return tensors[0] if spec is None else unflatten(spec, tensors)
 
     def end_replay(self) -> None:
@@ -139,8 +144,6 @@ class ForwardTrace:
         self._slots[id(tensor)] = slot = len(self._tensors)
         self._tensors.append(weakref.ref(tensor))
         self.keys.append((self.latest_child, name, self._counts[self.latest_child, name], place))
-        if name != self.latest_child:
-            self.unread[id(tensor)] = slot
         return slot
 
 

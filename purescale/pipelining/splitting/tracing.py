@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -39,8 +39,7 @@ def split_by_tracing(example: Example, cuts: Collection[str]) -> list[Stage]:
         tracer.note_reads(Survey(output).holes)
         tracer.note_assignments()
         usage.reads = {key: set[int]() for key in tracer.trace.keys} | usage.reads
-        usage.calls = usage.calls or tracer.calls
-        return list(dict.fromkeys([0, *tracer.calls]))
+        return list(tracer.steps)
 
     order = example.order_of_calls(run, places | (children & example.layers))
     if unreached := places.difference(order):
@@ -63,10 +62,11 @@ def split_by_tracing(example: Example, cuts: Collection[str]) -> list[Stage]:
         later = {name for name, found in users.items() if stage not in found and max(found) > stage}
         return {*firsts[stage:], *later, *(number for number, names in under.items() if names & later)}
 
-    split = split._replace(
+    split = replace(
+        split,
         ahead=list(map(ahead_of, range(len(firsts)))),
         last_use={key: max(found, default=0) for key, found in stages.items() if not isinstance(key, str)},
-        calls=usage.calls,
+        behind=[{name for name in cloner.buffers if max(users[name]) < n} for n in range(len(firsts) + 1)],
         variables=[usage.variables[first] for first in firsts],
     )
     return [
@@ -84,7 +84,6 @@ class _Usage:
     """The steps that read each weight, buffer and result."""
     busy: set[int] = field(default_factory=set)
     """Those that computed anything."""
-    calls: list[int] = field(default_factory=list)
     variables: dict[int, set[tuple[str, TensorKey]]] = field(default_factory=lambda: defaultdict(set))
 
 
@@ -93,18 +92,18 @@ class _UsageTracer(ReplayMode):
 
     def __init__(self, split: SplitSpec, clone: Clone, usage: _Usage) -> None:
         super().__init__(split, clone, 0, None)
-        self._usage, self._step, self._buffers = usage, 0, read_buffers(clone)
-        self._checkpoint = open_checkpoint()
+        self._usage, self._step, self.steps = usage, 0, {0: None}
+        self._buffers, self._checkpoint = read_buffers(clone), open_checkpoint()
 
-    def before_call(self, number: int) -> None:
-        if number not in self.calls:
+    def arrive(self, name: str, number: int | None, leaves: list[Any]) -> None:
+        if number is not None and number not in self.steps:
             self.note_assignments()
-            self._step = number
+            self._step, self.steps[number] = number, None
             if number in self._usage.places:
-                self._note_cut(number)
-        super().before_call(number)
-        for name in () if number in self.split.opened else tensors_under(self.clone.snapshot, number):
-            self._note(name)
+                self._note_cut(number, leaves)
+        if number is not None and number not in self.split.opened:
+            for held in tensors_under(self.clone.snapshot, number):
+                self._note(held)
 
     def event(self, name: str, number: int | None, leaves: list[Any], call: Callable[[], Any]) -> Any:
         position, output = self.trace.position, super().event(name, number, leaves, call)
@@ -126,18 +125,16 @@ class _UsageTracer(ReplayMode):
 
     def note_assignments(self) -> None:
         """A stage holds the buffers that it replaces, even if it does not read them."""
-        before, self._buffers = self._buffers, read_buffers(self.clone)
-        for name in before | self._buffers:
-            if before.get(name) is not self._buffers.get(name):
-                self._note(name)
+        for name in self.assigned_buffers():
+            self._note(name)
 
     def _note(self, what: str | TensorKey) -> None:
         self._usage.reads.setdefault(what, set()).add(self._step)
 
-    def _note_cut(self, number: int) -> None:
+    def _note_cut(self, number: int, leaves: list[Any]) -> None:
         if self._checkpoint is not None and self._checkpoint is open_checkpoint():
             path = self.split.paths[number]
             raise ValueError(f"{path!r} lies inside a checkpoint, which is recomputed whole: cut outside it")
         self._usage.variables[number].update(
-            (where, self.trace.keys[slot]) for where, slot in self.variables()
+            (where, self.trace.keys[slot]) for where, slot in self.variables(leaves)
         )
