@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from purescale.spmd.private import is_view
 from purescale.spmd.shardings import PARTIAL, Sharding
 from purescale.spmd.tensor import SplitTensor, link, part_of
 from purescale.trees.mutation import written_error
@@ -35,13 +36,17 @@ class _Alias(NamedTuple):
     base: SplitTensor | None = None
     make: Callable[[], Any] | None = None
     has_graph: bool = False
+    """Whether autograd would join it to the base, which takes gradients to be on when it is made."""
 
 
-def note_view(view: SplitTensor, source: SplitTensor, make: Callable[[], Any], *, gathers: bool) -> None:
+def note_view(
+    view: SplitTensor, source: SplitTensor, make: Callable[[], Any], *, gathers: bool, detaches: bool = False
+) -> None:
     """`make` takes it from the source again."""
     if source._part.path is None:
         family, base = _alias_of(source)[:2]
-        view._part.aliases = _Alias(family, source if base is None else base, make, torch.is_grad_enabled())
+        has_graph = torch.is_grad_enabled() and not detaches
+        view._part.aliases = _Alias(family, source if base is None else base, make, has_graph)
         family.views.append(weakref.ref(view))
         family.has_gathered |= gathers
 
@@ -63,10 +68,8 @@ def writing(x: SplitTensor, *, on_parts: bool = False, summed: Sharding | None =
             sharding = part.sharding if on_parts and not family.has_gathered else part.mesh.whole
             if PARTIAL in sharding:
                 sharding = summed if summed and not family.views else part.mesh.whole
-            local = part.to(sharding)
-            copy = torch.empty_permuted(
-                local.shape, part.meta.dim_order(), dtype=local.dtype, device=x.device
-            )
+            local, order = part.to(sharding), part.meta.dim_order()
+            copy = torch.empty_permuted(local.shape, order, dtype=local.dtype, device=x.device)
             _move(base, copy.copy_(local), sharding)
         family.is_whole = sharding == part.mesh.whole
         for view in views:
@@ -84,8 +87,9 @@ def writing(x: SplitTensor, *, on_parts: bool = False, summed: Sharding | None =
                 each.data = tensor_without_memory(SplitTensor, part.meta, part.local.device)
         if write_count(part.local) != count:
             increment_version(each)
-            part.is_stale = is_in_function() and sum(y.requires_grad for y in (base, *views)) > 1
-            if each is base or part.aliases.has_graph or part.local._base is None:
+            # A Function gives its node only to the one that it returns, even if none had a graph before.
+            part.is_stale = is_in_function() and any(view._part.aliases.has_graph for view in views)
+            if each is base or part.aliases.has_graph or not is_view(part.local):
                 link(each)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from purescale.spmd.propagation import LocalCall, Policy
 from purescale.spmd.resharding import opaque
 from purescale.spmd.shardings import COPY, WHOLE, Cut
-from purescale.spmd.tensor import SplitTensor, rule_for
+from purescale.spmd.tensor import NoRule, SplitTensor, rule_for
 
 _BY_HEADS = "...h**,...h**,...h**,...h**->...h**"
 _BY_QUERIES = "...hq*,...h**,...h**,...hq*->...hq*"
@@ -31,19 +31,17 @@ def _attention(
 ) -> Any:
     has_own_mask = attn_mask is not None and (is_causal or not _is_ordinary(attn_mask))
     if has_own_mask or min(query.dim(), key.dim(), value.dim()) < 3:
-        return NotImplemented
+        raise NoRule
     mask = None if attn_mask is None else attn_mask[(None,) * max(3 - attn_mask.dim(), 0)]
     grouped = "h" * enable_gqa
     operation = LocalCall(func, _BY_HEADS, [query, key, value, mask], Policy(prefers="h", grouped=grouped))
-    if operation.fits and _gathers(operation, query):
+    if _gathers(operation, query):
         heads = query.size(-3)
         repeated = [x.repeat_interleave(heads // x.size(-3), -3) if enable_gqa else x for x in (key, value)]
         operation = LocalCall(func, _BY_HEADS, [query, *repeated, mask], Policy(prefers="h"))
         if _gathers(operation, query):
             policy = Policy(prefers="hq", grouped=grouped)
             operation = LocalCall(func, _BY_QUERIES, [query, *repeated, mask], policy)
-    if not operation.fits:
-        return NotImplemented
     *inputs, mask = operation.locals(autocasts=True)
     attend = partial(func, dropout_p=dropout_p, scale=scale, enable_gqa=enable_gqa)
     if is_causal and operation.axes_along("q"):

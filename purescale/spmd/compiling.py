@@ -63,11 +63,8 @@ def _swapped(value: Any, swap: Callable[[Tensor], Tensor]) -> Any:
         return swap(value)
     if isinstance(value, tuple):
         items = [_swapped(x, swap) for x in value]
-        return (
-            value
-            if all(x is y for x, y in zip(items, value, strict=True))
-            else getattr(value, "_make", tuple)(items)
-        )
+        is_same = all(x is y for x, y in zip(items, value, strict=True))
+        return value if is_same else getattr(value, "_make", tuple)(items)
     if isinstance(value, list | dict):
         for key, x in list(dict.items(value) if isinstance(value, dict) else enumerate(value)):
             if (new := _swapped(x, swap)) is not x:

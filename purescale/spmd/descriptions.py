@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from purescale.spmd.resharding import SplitMesh
-from purescale.spmd.shardings import Cut, cached, packed, runs_of
+from purescale.spmd.shardings import Cut, cached
 from purescale.spmd.tensor import Part, SplitTensor, wrap
 
 
@@ -14,7 +14,7 @@ def description_of(x: Tensor) -> Any:
     """It can be written as JSON, and is None for a plain tensor."""
     if not isinstance(x, SplitTensor):
         return None
-    return x._part.shape, [(y.dim, *runs_of(y.owners)) if isinstance(y, Cut) else y for y in x._part.sharding]
+    return x._part.shape, [(y.dim, *y.runs()) if isinstance(y, Cut) else y for y in x._part.sharding]
 
 
 def from_description(mesh: SplitMesh, local: Tensor, description: Any) -> Tensor:
@@ -27,4 +27,4 @@ def from_description(mesh: SplitMesh, local: Tensor, description: Any) -> Tensor
 
 @cached
 def _cut(dim: int, owners: tuple[int, ...], lengths: tuple[int, ...]) -> Cut:
-    return Cut(dim, packed(np.repeat(owners, lengths)))
+    return Cut.of(dim, np.repeat(owners, lengths))

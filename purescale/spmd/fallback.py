@@ -12,14 +12,23 @@ from torch import Tensor
 from purescale.spmd.aliases import note_view, writing
 from purescale.spmd.report import note_gather
 from purescale.spmd.shardings import is_split
-from purescale.spmd.tensor import BELOW_AUTOGRAD, NO_RULE, RULES, Part, SplitTensor, part_of, with_local, wrap
+from purescale.spmd.tensor import (
+    BELOW_AUTOGRAD,
+    FALLBACK,
+    RULES,
+    Part,
+    SplitTensor,
+    part_of,
+    with_local,
+    wrap,
+)
 from purescale.trees.mutation import written_by
 from purescale.trees.private import as_plain_tensors, shares_memory
 
 _aten = torch.ops.aten
 
 
-def on_wholes(func: Any, args: Any, kwargs: Any) -> Any:
+def on_wholes(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     call: Any = args, kwargs
     with ExitStack() as stack:
         inputs = _split_values(call)
@@ -39,9 +48,8 @@ def on_wholes(func: Any, args: Any, kwargs: Any) -> Any:
             if y is wholes[id(x)]:
                 return x
             if shares_memory(y, wholes[id(x)]):
-                mesh, path, offset = x._part.mesh, x._part.path, x._part.offset or 0
-                offset += int(y.storage_offset() - wholes[id(x)].storage_offset())
-                view = wrap(Part(y, mesh, mesh.whole, tuple(y.shape), y.stride(), path=path, offset=offset))
+                mesh, path = x._part.mesh, x._part.path
+                view = wrap(Part(y, mesh, mesh.whole, tuple(y.shape), y.stride(), path=path))
                 note_view(view, x, make, gathers=True)
                 return view
         return y
@@ -64,7 +72,7 @@ def _split_values(tree: Any) -> list[SplitTensor]:
     return list({id(x): x for x in optree.tree_leaves(tree) if isinstance(x, SplitTensor)}.values())
 
 
-def _below_autograd(operator: Any, args: Any, kwargs: Any) -> Any:
+def _below_autograd(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For TorchScript, torch.func and autograd itself. The call is recorded on the value's own node."""
     is_same = operator is _aten.view.default and tuple(args[1]) == args[0]._part.shape
     if is_same or operator in (_aten.detach.default, _aten.alias.default):
@@ -72,7 +80,7 @@ def _below_autograd(operator: Any, args: Any, kwargs: Any) -> Any:
     if operator.is_view:  # Its result must be a plain tensor, so a write to it could not be passed on.
         note_gather(operator, x := args[0]._part)
         return operator(x.to(x.mesh.whole).contiguous(), *args[1:], **kwargs)
-    return on_wholes(operator, args, kwargs)
+    return on_wholes(operator, *args, **kwargs)
 
 
-RULES[NO_RULE], RULES[BELOW_AUTOGRAD] = on_wholes, _below_autograd
+RULES[FALLBACK], RULES[BELOW_AUTOGRAD] = on_wholes, _below_autograd

@@ -8,7 +8,7 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 
 from purescale.spmd.aliases import writing
 from purescale.spmd.fallback import on_wholes
@@ -17,6 +17,7 @@ from purescale.spmd.shardings import is_split, of_gradient
 from purescale.spmd.tensor import (
     METADATA,
     RULES,
+    NoRule,
     Part,
     SplitTensor,
     gradient_of,
@@ -38,14 +39,34 @@ METADATA.update(
     )
 )
 _PROPERTIES: Any = Tensor
+_NODE_HOOK = (
+    "a hook on the grad_fn of a split value would see only this rank's part. Register it on the tensor, "
+    "or with the module's register_full_backward_hook"
+)
 RULES[whole] = lambda _, x: part_of(x).to(x._part.mesh.whole)
 
 
 @rule_for("grad_fn")
 def _node(_: Any, x: SplitTensor) -> Any:
     """The one that its whole gradient goes through: that of a Function which returned it, or its part's."""
-    part = part_of(x)
-    return part.node if part.is_adopted else part.local.grad_fn
+    if (part := part_of(x)).is_adopted:
+        return part.node
+    if (node := part.local.grad_fn) is not None and part.sharding != part.mesh.whole:
+        _refuse_hooks(node)
+    return node
+
+
+def _refuse_hooks(node: Node) -> None:
+    """They would see parts. Only a handle leads to a node's hooks, so each kind gets one that checks."""
+
+    def check(*_: object) -> None:
+        hooks = [getattr(x, "func", x) for handle in handles for x in handle.hooks_dict_ref().values()]
+        if not all(str(getattr(hook, "__module__", "")).startswith("purescale.") for hook in hooks):
+            raise ValueError(_NODE_HOOK)
+
+    if not node.metadata.get(check.__qualname__):
+        node.metadata[check.__qualname__] = True
+        handles: list[Any] = [node.register_prehook(check), node.register_hook(check)]
 
 
 @rule_for("is_leaf output_nr retain_grad retains_grad grad register_hook")
@@ -66,7 +87,7 @@ def _of_gradient(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any
 def _describe(func: Any, x: SplitTensor, *_: Any, **__: Any) -> Any:
     """It does not gather, since one rank may print alone."""
     if func is Tensor.__format__ and not x.dim():
-        return NotImplemented
+        raise NoRule
     return f"<split value of shape {x._part.shape}, of which this rank has {tuple(x._part.local.shape)}>"
 
 
@@ -74,7 +95,7 @@ def _describe(func: Any, x: SplitTensor, *_: Any, **__: Any) -> Any:
 @rule_for("new new_zeros new_ones new_empty new_full new_tensor new_empty_strided")
 def _new_like(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, SplitTensor):
-        return NotImplemented
+        raise NoRule
     return func(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), *args, **kwargs)
 
 
@@ -86,10 +107,8 @@ def _memory(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
     if part.path is None:
         with writing(x):
             return func(part.local, *args, **kwargs)
-    if part.offset is not None and [*args[2:], kwargs.get("storage_offset")][0] is not None:
-        raise ValueError(
-            f"as_strided cannot leave a view of the split weight {part.path!r}: call it on the weight"
-        )
+    if [*args[2:], kwargs.get("storage_offset")][0] is not None:
+        raise ValueError(f"as_strided takes no offset in the split weight {part.path!r}: slice it first")
     if (values := part.resharded.get(key := (func, torch.is_grad_enabled()))) is None:
         values = part.to(part.mesh.whole)
         if values.stride() != x.stride() or func.__name__ == "as_strided":
@@ -100,7 +119,7 @@ def _memory(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule_for("storage_offset")
 def _offset(func: Any, x: SplitTensor) -> Any:
-    return _memory(func, x) if x._part.aliases and x._part.aliases.base is not None else x._part.offset or 0
+    return _memory(func, x) if x._part.aliases and x._part.aliases.base is not None else 0
 
 
 def _set_data(_: Any, x: Tensor, values: Tensor) -> None:
@@ -122,7 +141,9 @@ def _set_requires_grad(_: Any, x: SplitTensor, requires_grad: bool = True) -> Te
 
 
 def _set_grad(_: Any, x: Tensor, grad: Tensor | None) -> None:
-    local_of(x).grad = _as_part_of_gradient(x, grad)
+    if grad is not None and isinstance(x, SplitTensor):
+        grad = part_of(grad, x._part.mesh).to(of_gradient(x._part.sharding))
+    local_of(x).grad = whole(grad)
 
 
 def _register_hook(x: Part, hook: Callable[[Any], Tensor | None]) -> Any:
@@ -148,23 +169,12 @@ def _differentiate(func: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor
     return tuple(_as_gradient(x, grad) if x and not x.is_adopted else grad for x, grad in pairs)
 
 
-@torch.enable_grad()
-def _backward(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return on_wholes(func, args, kwargs)
-
-
 def _as_gradient(x: Part, grad: Tensor | None) -> Tensor | None:
     return None if grad is None else gradient_of(grad, x.mesh, x.sharding, x.shape)
 
 
-def _as_part_of_gradient(x: Tensor, grad: Tensor | None) -> Tensor | None:
-    if grad is None or not isinstance(x, SplitTensor):
-        return whole(grad)
-    return part_of(grad, x._part.mesh).to(of_gradient(x._part.sharding))
-
-
 RULES[Tensor.tolist] = lambda _, x: whole(x).tolist()
-RULES[Tensor.backward] = RULES[torch.autograd.backward] = _backward
+RULES[Tensor.backward] = RULES[torch.autograd.backward] = torch.enable_grad()(on_wholes)
 RULES[Tensor.detach_] = RULES[torch.detach_] = partial(_set_requires_grad, requires_grad=False)
 RULES[torch.autograd.grad] = _differentiate
 RULES[_PROPERTIES.data.__set__] = _set_data

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -58,19 +59,16 @@ class Lowered:
         self._forms = [x._part.on(torch.empty(0)) if isinstance(x, SplitTensor) else None for x in outputs]
         self._constants, self._steps = recorder.constants, list[_Step]()
         needed = set(self._outputs)
-        for (is_opaque, _), group in groupby(
-            recorder.steps[::-1], lambda x: (hasattr(x.func, "is_opaque"), x.modes)
-        ):
+        kinds = groupby(recorder.steps[::-1], lambda x: (hasattr(x.func, "is_opaque"), x.modes))
+        for (is_opaque, _), group in kinds:
             steps = list(group)[::-1]
             self._steps[:0] = steps if is_opaque else [_compiled(steps, needed, options)]
             needed.update(x for step in steps for x in _slots_in(step.arguments))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """If a part of the graph was to be recomputed, all of it is."""
-        parts = map(local_of, inputs)
-        results = (
-            checkpoint(self._run, *parts, use_reentrant=False) if self._recomputes else self._run(*parts)
-        )
+        run = partial(checkpoint, self._run, use_reentrant=False) if self._recomputes else self._run
+        results = run(*map(local_of, inputs))
         return [x if form is None else wrap(form.on(x)) for x, form in zip(results, self._forms, strict=True)]
 
     def _run(self, *parts: Tensor) -> list[Tensor]:
@@ -142,22 +140,18 @@ def _compiled(steps: list[_Step], needed: set[_Slot], options: Mapping[str, Any]
         name = getattr(func, "__name__", "")
         if name == "__get__":
             node = graph.call_function(getattr, (args[0], func.__self__.__name__))
+        elif getattr(Tensor, name, None) is func:
+            node = graph.call_method(name, args, kwargs)
         else:
-            is_method = getattr(Tensor, name, None) is func
-            node = (
-                graph.call_method(name, args, kwargs)
-                if is_method
-                else graph.call_function(func, args, kwargs)
-            )
+            node = graph.call_function(func, args, kwargs)
         node = graph.call_function(_as_list, (node,))
         nodes |= {slot: graph.call_method("__getitem__", (node, n)) for n, slot in enumerate(results)}
-    graph.output([nodes[slot] for slot in made if slot in needed])
+    kept = [slot for slot in made if slot in needed]
+    graph.output([nodes[slot] for slot in kept])
     module = fx.GraphModule(torch.nn.Module(), graph)
     if (key := (module.code, repr(options))) not in _COMPILED:
         _COMPILED[key] = torch.compile(module.forward, **options)
-    return _Step(
-        _COMPILED[key], (tuple(given), {}), [slot for slot in made if slot in needed], steps[0].modes
-    )
+    return _Step(_COMPILED[key], (tuple(given), {}), kept, steps[0].modes)
 
 
 def _as_list(result: Any) -> list[Tensor]:

@@ -6,13 +6,17 @@ operand that is added to the sum.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from purescale.layout.axes import SEQUENCE_AXES
 from purescale.layout.split import Shape
 from purescale.spmd.report import note_gather
 from purescale.spmd.resharding import opaque
@@ -25,14 +29,9 @@ from purescale.spmd.shardings import (
     Grid,
     Sharding,
     cached,
-    even_cut,
-    own_ranges,
-    packed,
-    serves_all,
-    unpacked,
     with_axis,
 )
-from purescale.spmd.tensor import Part, mesh_of, part_of, value_of_part
+from purescale.spmd.tensor import NoRule, Part, mesh_of, part_of, value_of_part
 from purescale.trees.generators import ambient_generators, fold_key, forked
 from purescale.trees.outline import tensors_in
 
@@ -52,7 +51,13 @@ class Policy(NamedTuple):
     """Keep the first operand as it is."""
 
 
-class _Operand(NamedTuple):
+_USUAL = Policy()
+
+
+@dataclass
+class _Operand:
+    letters: str
+    is_added: bool
     shape: Shape
     sharding: Sharding
     is_weight: bool
@@ -68,20 +73,15 @@ class _Decision(NamedTuple):
 
 
 class LocalCall:
-    """One call, on parts. It `fits` unless the sizes contradict the signature. Operands may be None."""
+    """One call, on parts. Operands may be None. There is `NoRule` if the sizes contradict the signature."""
 
-    def __init__(
-        self, func: Any, signature: str, operands: Sequence[Any], policy: Policy | None = None
-    ) -> None:
-        self._func, self.mesh = func, mesh_of(operands)
-        self._parts = [None if x is None else part_of(x, self.mesh) for x in operands]
-        records = torch.is_grad_enabled()
-        facts = [
-            x and (x.shape, x.sharding, x.is_weight, records and x.local.requires_grad) for x in self._parts
-        ]
-        choice = _choose(self.mesh.grid, signature, tuple(facts), policy)
-        self.fits = choice is not None
-        self.cuts, self.targets, self.outputs, self._sizes = choice or _Decision((), [], [], {})
+    def __init__(self, func: Any, signature: str, operands: Sequence[Any], policy: Policy = _USUAL) -> None:
+        self._func, self.mesh, records = func, mesh_of(operands), torch.is_grad_enabled()
+        self._parts = parts = [None if x is None else part_of(x, self.mesh) for x in operands]
+        facts = [x and (x.shape, x.sharding, x.is_weight, records and x.local.requires_grad) for x in parts]
+        self.cuts, self.targets, self.outputs, self._sizes = _choose(
+            self.mesh.grid, signature, policy, *facts
+        )
 
     def locals(self, *, autocasts: bool = False) -> list[Any]:
         """The operands' parts. What autocast would round anyway is rounded before it is sent."""
@@ -90,20 +90,26 @@ class LocalCall:
     def _local(self, x: Part, target: Sharding, autocasts: bool) -> Tensor:
         if target == x.sharding:
             return x.local
-        if x.is_weight and any(
-            isinstance(a, Cut) and a != b for a, b in zip(x.sharding, target, strict=True)
-        ):
-            note_gather(self._func, x)
+        if x.is_weight:
+            if any(isinstance(old, Cut) and old != new for old, new in zip(x.sharding, target, strict=True)):
+                note_gather(self._func, x)
+            return x.to(target)
         kind = x.local.device.type
         rounds = autocasts and x.local.dtype == torch.float32 and torch.is_autocast_enabled(kind)
-        return x.to(target, torch.get_autocast_dtype(kind) if rounds and not x.is_weight else None)
+        return x.to(target, torch.get_autocast_dtype(kind) if rounds else None)
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], *, draws: bool = False) -> Any:
+        """Make the local call. The tensors among the arguments are the operands, in order."""
+        parts, fn = iter(self.locals()), self.drawing(self._func) if draws else self._func
+        own = [next(parts) if isinstance(x, Tensor) else x for x in args]
+        return fn(*own, **{name: next(parts) if isinstance(x, Tensor) else x for name, x in kwargs.items()})
 
     def axes_along(self, letter: str) -> list[int]:
         return [axis for axis, x in enumerate(self.cuts) if isinstance(x, Cut) and x.dim == ord(letter)]
 
     def own(self, letter: str) -> tuple[range, ...]:
         """This rank's indices along a letter."""
-        return own_ranges(self.mesh.grid, self.cuts, ord(letter), self._sizes[letter])
+        return self.mesh.grid.own_ranges(self.cuts, ord(letter), self._sizes[letter])
 
     def drawing(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, such that parts draw different numbers, and copies the same."""
@@ -124,10 +130,10 @@ class LocalCall:
         """The result, cut again as the first operand was: after attention, by positions and not by heads."""
         result, first = self.part(local, letters), next(filter(None, self._parts))
         if result.shape[:-1] == first.shape[:-1]:
-            pairs = zip(first.sharding, result.sharding, strict=True)
-            back = tuple(
-                old if _is_leading(old, first) and isinstance(new, Cut) else new for old, new in pairs
-            )
+            back = result.sharding
+            for axis, old in enumerate(first.sharding):
+                if isinstance(old, Cut) and old.dim < len(first.shape) - 1 and isinstance(back[axis], Cut):
+                    back = with_axis(back, axis, old)
             result = Part(result.to(back), self.mesh, back, result.shape)
         return value_of_part(result)
 
@@ -143,82 +149,64 @@ def _drawn(fn: Callable[..., Any], places: list[int], /, *args: Any, **kwargs: A
         return fn(*args, **kwargs)
 
 
-def _is_leading(cut: AxisSharding, x: Part) -> bool:
-    return isinstance(cut, Cut) and cut.dim < len(x.shape) - 1
-
-
 @cached
 def _placed(cuts: Sharding, letters: str) -> Sharding:
+    """The sharding of a value with these letters. If it lacks an axis's letter, it is a partial sum."""
+    dims = {ord(letter): letters.index(letter) for letter in letters}
     return tuple(
-        x
-        if not isinstance(x, Cut)
-        else Cut(letters.index(chr(x.dim)), x.owners)
-        if chr(x.dim) in letters
-        else PARTIAL
-        for x in cuts
+        (Cut(dims[x.dim], x.packed) if x.dim in dims else PARTIAL) if isinstance(x, Cut) else x for x in cuts
     )
 
 
 @cached
-def _choose(grid: Grid, signature: str, facts: tuple[Any, ...], policy: Policy | None) -> _Decision | None:
+def _choose(grid: Grid, signature: str, policy: Policy, *facts: Any) -> _Decision:
     """All ranks come to the same choice, since it reads nothing of one rank's part."""
-    given, policy = [x and _Operand(*x) for x in facts], policy or Policy()
     inputs, _, results = signature.partition("->")
-    texts = inputs.split(",")
-    if len(texts) < len(given):
-        return None
-    operands = [
-        (_spelt(text.lstrip("+"), len(x.shape)), x) for text, x in zip(texts, given, strict=False) if x
-    ]
-    if any(len(letters) != len(x.shape) for letters, x in operands):
-        return None
-    batch = "".join(sorted({x for letters, _ in operands for x in letters if x in _BATCH_LETTERS}))
-    outputs = results.replace("...", batch).split(",")
-    found: dict[str, set[int]] = {}
-    for letters, x in operands:
-        for letter, size in zip(letters, x.shape, strict=True):
-            found.setdefault(letter, set()).add(size)
+    if len(terms := inputs.split(",")) < len(facts):
+        raise NoRule
+    operands = [_operand(term, *x) for term, x in zip(terms, facts, strict=False) if x]
+    batch = "".join(sorted({letter for x in operands for letter in x.letters if letter in _BATCH_LETTERS}))
+    outputs, found = results.replace("...", batch).split(","), defaultdict[str, set[int]](set)
+    for x in operands:
+        for letter, size in zip(x.letters, x.shape, strict=True):
+            found[letter].add(size)
     found.pop("*", None)
     sizes, units = {}, {}
     for letter, seen in found.items():
         seen = (seen - {1} or seen) if letter in outputs[0] else seen
         if 0 in seen or (len(seen) > 1 and (letter not in policy.grouped or max(seen) % min(seen))):
-            return None
+            raise NoRule
         sizes[letter], units[letter] = max(seen), max(seen) // math.gcd(*seen)
-    # A dim that is broadcast has no letter.
-    operands = [
-        ("".join("*" if size == 1 else letter for letter, size in zip(letters, x.shape, strict=True)), x)
-        for letters, x in operands
-    ]
-    chooser = _Chooser(grid, operands, outputs[0], sizes, units, policy)
-    cuts, rest = chooser.cuts(), iter(operands)
-    targets = [
-        _target(cuts, *next(rest), text[:1] == "+", outputs[0]) if x else ()
-        for text, x in zip(texts, given, strict=False)
-    ]
-    return _Decision(cuts, targets, outputs, sizes)
+    for x in operands:  # A dim that is broadcast has no letter.
+        x.letters = "".join("*" if n == 1 else letter for letter, n in zip(x.letters, x.shape, strict=True))
+    cuts = _Chooser(grid, operands, outputs[0], sizes, units, policy).cuts()
+    targets = (_target(cuts, x, outputs[0]) for x in operands)
+    return _Decision(cuts, [next(targets) if x else () for x in facts], outputs, sizes)
 
 
-def _spelt(text: str, dims: int) -> str:
+def _operand(term: str, shape: Shape, *rest: Any) -> _Operand:
     """Batch dims are matched from the right, as in broadcasting."""
-    return text.replace("...", _BATCH_LETTERS[len(_BATCH_LETTERS) - max(dims - len(text) + 3, 0) :])
+    letters = term.lstrip("+")
+    letters = letters.replace("...", _BATCH_LETTERS[len(_BATCH_LETTERS) - (len(shape) - len(letters) + 3) :])
+    if len(letters) != len(shape):
+        raise NoRule
+    return _Operand(letters, term.startswith("+"), shape, *rest)
 
 
-def _target(cuts: Sharding, letters: str, x: _Operand, is_added: bool, output: str) -> Sharding:
+def _target(cuts: Sharding, x: _Operand, output: str) -> Sharding:
     def along(cut: AxisSharding) -> AxisSharding:
         if not isinstance(cut, Cut):
             return cut
-        if (dim := letters.find(chr(cut.dim))) < 0:
-            return PARTIAL if is_added and chr(cut.dim) not in output else COPY
-        owners = unpacked(cut.owners)
-        return Cut(dim, packed(owners[:: len(owners) // x.shape[dim]]))
+        if (dim := x.letters.find(chr(cut.dim))) < 0:
+            return PARTIAL if x.is_added and chr(cut.dim) not in output else COPY
+        return Cut.of(dim, cut.owners[:: len(cut.owners) // x.shape[dim]])
 
     return tuple(map(along, cuts))
 
 
 class _Chooser(NamedTuple):
     grid: Grid
-    operands: list[tuple[str, _Operand]]
+    operands: list[_Operand]
     output: str
     sizes: dict[str, int]
     units: dict[str, int]
@@ -228,60 +216,43 @@ class _Chooser(NamedTuple):
         """Each axis keeps an operand's cut if it can. A new cut is made within those that are kept."""
         cuts: Sharding = (COPY,) * len(self.grid.names)
         if self.policy.in_place:
-            letters, x = self.operands[0]
-            return tuple(Cut(ord(letters[y.dim]), y.owners) if isinstance(y, Cut) else y for y in x.sharding)
-        for find in (self._kept, self._new):
-            for axis in range(len(cuts)):
-                if cuts[axis] == COPY and (cut := find(cuts, axis)):
-                    cuts = with_axis(cuts, axis, cut)
-        is_plain = [
-            any(x.has_gradient and x.sharding[axis] == WHOLE for _, x in self.operands)
-            for axis in range(len(cuts))
-        ]
-        return tuple(
-            WHOLE if cut == COPY and plain else cut for cut, plain in zip(cuts, is_plain, strict=True)
-        )
+            x = self.operands[0]
+            return tuple(
+                Cut(ord(x.letters[y.dim]), y.packed) if isinstance(y, Cut) else y for y in x.sharding
+            )
+        for find, axis in product((self._kept, self._new), range(len(cuts))):
+            if cuts[axis] == COPY and (cut := find(cuts, axis)):
+                cuts = with_axis(cuts, axis, cut)
+        for x, axis in product(self.operands, range(len(cuts))):
+            if cuts[axis] == COPY and x.has_gradient and x.sharding[axis] == WHOLE:
+                cuts = with_axis(cuts, axis, WHOLE)
+        return cuts
 
     def _kept(self, cuts: Sharding, axis: int) -> Cut | None:
         """Weights stay where they are, and else the largest operand does."""
-        has_partial = any(x.sharding[axis] == PARTIAL for _, x in self.operands)
-        for letters, x in sorted(self.operands, key=lambda y: (not y[1].is_weight, -math.prod(y[1].shape))):
-            if not isinstance(own := x.sharding[axis], Cut) or (letter := letters[own.dim]) == "*":
+        has_partial = any(x.sharding[axis] == PARTIAL for x in self.operands)
+        for x in sorted(self.operands, key=lambda x: (not x.is_weight, -math.prod(x.shape))):
+            if not isinstance(own := x.sharding[axis], Cut) or (letter := x.letters[own.dim]) == "*":
                 continue
             if has_partial and not x.is_weight and letter == self.output[-1:]:
                 continue  # A residual stream is best cut along the sequence.
-            owners = unpacked(own.owners).repeat(self.sizes[letter] // x.shape[own.dim])
-            groups, cut = owners.reshape(-1, self.units[letter]), Cut(ord(letter), packed(owners))
-            if (groups == groups[:, :1]).all() and serves_all(self.grid, with_axis(cuts, axis, cut), cut.dim):
+            owners = own.owners.repeat(self.sizes[letter] // x.shape[own.dim])
+            groups, cut = owners.reshape(-1, self.units[letter]), Cut.of(ord(letter), owners)
+            if (groups == groups[:, :1]).all() and self.grid.serves_all(with_axis(cuts, axis, cut), cut.dim):
                 return cut
         return None
 
     def _new(self, cuts: Sharding, axis: int) -> Cut | None:
         """For an operand that must move anyway: a reduce-scatter or an all-to-all keeps it split."""
-        moving = [letters for letters, x in self.operands if x.sharding[axis] not in (WHOLE, COPY)]
-        if not moving and self.policy.starts and self.grid.names[axis] == "context":
-            moving = [letters for letters, x in self.operands if not x.is_weight]
+        moving = [x.letters for x in self.operands if x.sharding[axis] not in (WHOLE, COPY)]
+        if not moving and self.policy.starts and self.grid.names[axis] in SEQUENCE_AXES:
+            moving = [x.letters for x in self.operands if not x.is_weight]
         leading, dim = self.output[:-1], self.grid.sequence_dim
         sequence = leading[dim] if -len(leading) <= dim < len(leading) else ""
         letters = self.policy.prefers or sorted(leading, key=lambda x: (x != sequence, -self.sizes.get(x, 0)))
         for letter in letters:
             if letter != "*" and any(letter in own for own in moving):
                 size, unit = self.sizes[letter], self.units[letter]
-                if cut := even_cut(self.grid, cuts, axis, ord(letter), size, unit):
+                if cut := self.grid.even_cut(cuts, axis, ord(letter), size, unit):
                     return cut
         return None
-
-
-def on_parts(
-    func: Any, signature: str, args: Sequence[Any], kwargs: dict[str, Any], policy: Policy | None = None
-) -> tuple[LocalCall, Callable[..., Any]]:
-    """For a signature of the tensors among the arguments, in order. The function makes the local call."""
-    operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    operation = LocalCall(func, signature, operands, policy)
-
-    def call(draws: bool = False) -> Any:
-        parts, fn = iter(operation.locals()), operation.drawing(func) if draws else func
-        own = [next(parts) if isinstance(x, Tensor) else x for x in args]
-        return fn(*own, **{name: next(parts) if isinstance(x, Tensor) else x for name, x in kwargs.items()})
-
-    return operation, call

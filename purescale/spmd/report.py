@@ -1,10 +1,8 @@
 """Showing a tensor plan, and where it fell back to gathering."""
 
 import inspect
-import math
 import re
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,9 +13,8 @@ from purescale.layout.sharded import Sharded
 from purescale.layout.split import Split
 from purescale.spmd.tensor import Part
 
-_GATHERS: ContextVar[list[tuple[tuple[str, str, str | None], int]] | None] = ContextVar(
-    "gathers", default=None
-)
+_GATHERS = ContextVar[dict[tuple[str, str, str | None], list[int]] | None]("gathers", default=None)
+"""The bytes of each, by operation, line and weight."""
 
 
 class Fallback(NamedTuple):
@@ -73,27 +70,24 @@ def explain(fn: Callable[..., Any], params: Sharded, /, *args: Any, **kwargs: An
     """
     if not isinstance(params, Sharded):
         raise TypeError(f"explain takes the result of ps.shard, not {type(params).__name__}")
-    gathers: list[tuple[tuple[str, str, str | None], int]] = []
-    token = _GATHERS.set(gathers)
+    token = _GATHERS.set(gathers := {})
     try:
         fn(params, *args, **kwargs)
     finally:
         _GATHERS.reset(token)
-    calls, sizes = Counter(place for place, _ in gathers), Counter[tuple[str, str, str | None]]()
-    for place, size in gathers:
-        sizes[place] += size
     splits = dict(params.layout.tensor_plan)
     plan = {path: splits.get(path) for path in params.layout.outline.paths}
-    return Explanation(plan, [Fallback(*place, calls[place], size) for place, size in sizes.most_common()])
+    fallbacks = (Fallback(*place, len(sizes), sum(sizes)) for place, sizes in gathers.items())
+    return Explanation(plan, sorted(fallbacks, key=lambda x: -x.bytes))
 
 
 def note_gather(func: Any, x: Part) -> None:
     if (gathers := _GATHERS.get()) is None:
         return
-    stack = traceback.walk_stack(inspect.currentframe())
-    frames = ((frame.f_code.co_filename, line, frame.f_globals.get("__name__", "")) for frame, line in stack)
-    file, line, _ = next(
-        (x for x in frames if x[2].partition(".")[0] not in ("torch", "purescale")), ("", 0, "")
+    users_lines = (
+        f"{Path(frame.f_code.co_filename).name}:{line}"
+        for frame, line in traceback.walk_stack(inspect.currentframe())
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "purescale")
     )
-    place = getattr(func, "__name__", str(func)), f"{Path(file).name}:{line}", x.path
-    gathers.append((place, math.prod(x.shape) * x.local.itemsize))
+    place = getattr(func, "__name__", str(func)), next(users_lines, ""), x.path
+    gathers.setdefault(place, []).append(x.meta.nbytes)

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import wrap_torch_function
 
 from purescale.comm.backend import Backend
 from purescale.comm.group import Group, Handle
@@ -24,10 +23,6 @@ from purescale.spmd.shardings import (
     Sharding,
     cached,
     of_gradient,
-    own_mask,
-    packed,
-    runs_of,
-    unpacked,
     with_axis,
 )
 from purescale.trees.private import nodes_made
@@ -51,20 +46,15 @@ class SplitMesh(Opaque):
         """The `turn_in_flight` of the latest value whose gradient will be summed over an axis."""
 
 
+def overridable(fn: F) -> F:
+    """Let `__torch_function__` see a call of this Python function."""
+    return cast(F, wrap_torch_function(lambda *args, **kwargs: (*args, *kwargs.values()))(fn))
+
+
 def opaque(fn: F) -> F:
     """For a function that a compiled program must call as it is, such as one that communicates."""
-
-    @wraps(fn)
-    def whole_call(*args: Any, **kwargs: Any) -> Any:
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        return (
-            handle_torch_function(whole_call, tensors, *args, **kwargs)
-            if has_torch_function(tensors)
-            else fn(*args, **kwargs)
-        )
-
-    vars(whole_call)["is_opaque"] = True
-    return cast(F, whole_call)
+    vars(fn := overridable(fn))["is_opaque"] = True
+    return fn
 
 
 @opaque
@@ -94,8 +84,7 @@ def _steps(grid: Grid, source: Sharding, target: Sharding) -> list[tuple[int, Ax
 def _within(grid: Grid, rest: Sharding, cut: AxisSharding) -> AxisSharding:
     if not isinstance(cut, Cut):
         return cut
-    owners = unpacked(cut.owners)
-    return Cut(cut.dim, packed(owners[own_mask(grid, rest, cut.dim, len(owners))]))
+    return Cut.of(cut.dim, cut.owners[grid.own_mask(rest, cut.dim, len(cut.owners))])
 
 
 class _Reshard(torch.autograd.Function):
@@ -174,7 +163,7 @@ def _all_reduce(x: Tensor, group: Group) -> Handle[Tensor]:
 
 
 def _all_gather(x: Tensor, group: Group, cut: Cut) -> Handle[Tensor]:
-    buffer, parts = _padded(x, cut, group.size)
+    buffer, parts = _padded(x, cut, group.size, x.new_empty)
     parts[group.rank].copy_(x)
     handle = group.all_gather(buffer, label=f"parts of shape {tuple(buffer.shape[1:])}")
     if _lies_in_order(x, cut, group.size):
@@ -183,7 +172,7 @@ def _all_gather(x: Tensor, group: Group, cut: Cut) -> Handle[Tensor]:
 
 
 def _reduce_scatter(x: Tensor, group: Group, cut: Cut) -> Handle[Tensor]:
-    counts = _counts(cut.owners, group.size)
+    counts = cut.counts(group.size)
     if _lies_in_order(x, cut, group.size):
         buffer = x.contiguous()
     else:
@@ -197,7 +186,7 @@ def _reduce_scatter(x: Tensor, group: Group, cut: Cut) -> Handle[Tensor]:
 def _all_to_all(x: Tensor, group: Group, before: Cut, after: Cut) -> Handle[Tensor]:
     """`leaving` says where this rank's indices go, and `arriving` where those of its result come from."""
     leaving, arriving = _seen_from(after, before, group.rank), _seen_from(before, after, group.rank)
-    shape = _resized(x.shape, after.dim, _counts(after.owners, group.size)[group.rank])
+    shape = _resized(x.shape, after.dim, after.counts(group.size)[group.rank])
     sent, sent_parts = _flat(x, x.shape, leaving, group.size)
     received, received_parts = _flat(x, shape, arriving, group.size)
     _fill(sent_parts, x, leaving)
@@ -209,15 +198,7 @@ def _all_to_all(x: Tensor, group: Group, before: Cut, after: Cut) -> Handle[Tens
 @cached
 def _seen_from(cut: Cut, held: Cut, rank: int) -> Cut:
     """A cut, of just the indices that another gives this rank."""
-    if cut.dim != held.dim:
-        return cut
-    return Cut(cut.dim, packed(unpacked(cut.owners)[unpacked(held.owners) == rank]))
-
-
-@cached
-def _counts(owners: bytes, ranks: int) -> list[int]:
-    counts: list[int] = np.bincount(unpacked(owners), minlength=ranks).tolist()
-    return counts
+    return Cut.of(cut.dim, cut.owners[held.owners == rank]) if cut.dim == held.dim else cut
 
 
 def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
@@ -226,30 +207,26 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
 
 def _lies_in_order(x: Tensor, cut: Cut, ranks: int) -> bool:
     """Whether the whole, in memory, is the ranks' equal parts one after another."""
-    owners, lengths = runs_of(cut.owners)
+    owners, lengths = cut.runs()
     return math.prod(x.shape[: cut.dim]) == 1 and owners == tuple(range(ranks)) and len(set(lengths)) == 1
 
 
-def _padded(
-    x: Tensor, cut: Cut, ranks: int, make: Callable[..., Tensor] | None = None
-) -> tuple[Tensor, list[Tensor]]:
+def _padded(x: Tensor, cut: Cut, ranks: int, make: Callable[..., Tensor]) -> tuple[Tensor, list[Tensor]]:
     """A buffer with equal room for each rank, and their parts in it."""
-    counts = _counts(cut.owners, ranks)
-    buffer = (make or x.new_empty)([ranks, *_resized(x.shape, cut.dim, max(counts))])
-    return buffer, [
-        room.narrow(cut.dim, 0, count) for room, count in zip(buffer.unbind(), counts, strict=True)
-    ]
+    counts = cut.counts(ranks)
+    rooms = (buffer := make([ranks, *_resized(x.shape, cut.dim, max(counts))])).unbind()
+    return buffer, [room.narrow(cut.dim, 0, count) for room, count in zip(rooms, counts, strict=True)]
 
 
 def _flat(x: Tensor, shape: Sequence[int], cut: Cut, ranks: int) -> tuple[Tensor, list[Tensor]]:
     """A flat buffer with just the ranks' parts, and those."""
-    shapes = [_resized(shape, cut.dim, count) for count in _counts(cut.owners, ranks)]
+    shapes = [_resized(shape, cut.dim, count) for count in cut.counts(ranks)]
     buffer = x.new_empty(sum(sizes := list(map(math.prod, shapes))))
     return buffer, list(map(Tensor.view, buffer.split_with_sizes(sizes), shapes))
 
 
 def _runs_by_owner(x: Tensor, cut: Cut, ranks: int) -> list[list[Tensor]]:
-    owners, lengths = runs_of(cut.owners)
+    owners, lengths = cut.runs()
     runs: list[list[Tensor]] = [[] for _ in range(ranks)]
     for owner, run in zip(owners, x.split_with_sizes(lengths, cut.dim), strict=True):
         runs[owner].append(run)
@@ -262,7 +239,7 @@ def _fill(parts: list[Tensor], x: Tensor, cut: Cut) -> None:
 
 
 def _joined(parts: list[Tensor], cut: Cut) -> Tensor:
-    owners, lengths = runs_of(cut.owners)
+    owners, lengths = cut.runs()
     own_lengths: list[list[int]] = [[] for _ in parts]
     for owner, length in zip(owners, lengths, strict=True):
         own_lengths[owner].append(length)

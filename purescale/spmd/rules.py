@@ -4,26 +4,33 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial, wraps
+from functools import partial
 from string import ascii_lowercase
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function
 
 from purescale.spmd import overlap
 from purescale.spmd.aliases import writing
-from purescale.spmd.propagation import LocalCall, Policy, on_parts
-from purescale.spmd.shardings import Cut, cached, unpacked
-from purescale.spmd.tensor import RULES, SplitTensor, local_of, mesh_of, meta_tensor, rule_for, value_of_part
+from purescale.spmd.propagation import LocalCall, Policy
+from purescale.spmd.resharding import overridable
+from purescale.spmd.shardings import Cut, cached
+from purescale.spmd.tensor import (
+    RULES,
+    NoRule,
+    SplitTensor,
+    local_of,
+    mesh_of,
+    meta_tensor,
+    rule_for,
+    value_of_part,
+)
 from purescale.trees.mutation import may_write
 from purescale.trees.private import unwatched, without_overrides
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_STARTS = Policy(starts=True)
 _OPERATORS = "add sub mul truediv floordiv div mod pow and or xor"
 _POINTWISE = """add sub rsub mul div pow neg abs sign square sqrt rsqrt reciprocal exp expm1 log log1p log2
     sin cos tanh sigmoid erf floor ceil round clamp clip clamp_min clamp_max maximum minimum lerp addcmul
@@ -51,13 +58,7 @@ def rule(fn: Callable[P, R], signature: str | None = None) -> Callable[P, R]:
     """
     if signature is not None and signature.count("->") != 1:
         raise ValueError(f"a signature has arguments and results, as in 'bh*,bh*->bh', not {signature!r}")
-
-    @wraps(fn, updated=())
-    def dispatched(*args: P.args, **kwargs: P.kwargs) -> R:
-        if has_torch_function(tensors := [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]):
-            return handle_torch_function(dispatched, tensors, *args, **kwargs)
-        return fn(*args, **kwargs)
-
+    dispatched = overridable(fn)
     if signature is not None:
         RULES[fn] = RULES[dispatched] = partial(_by_signature, signature.replace(" ", ""))
     return dispatched
@@ -68,34 +69,28 @@ def _by_signature(signature: str, func: Any, /, *args: Any, **kwargs: Any) -> An
         bound = inspect.signature(func).bind(*args, **kwargs) if kwargs else None
         args, kwargs = (bound.args, bound.kwargs) if bound else (args, kwargs)
     given = [x for x in (*args, *kwargs.values()) if x is None or isinstance(x, Tensor)]
-    shapes, (inputs, results) = [tuple(x.shape) for x in given if x is not None], signature.split("->")
-    if len(shapes) < len(terms := inputs.split(",")):
+    tensors, (inputs, results) = [x for x in given if x is not None], signature.split("->")
+    if len(tensors) < len(terms := inputs.split(",")):
         terms = [term for term, x in zip(terms, given, strict=False) if x is not None]
-    policy = Policy(grouped=ascii_lowercase)
-    operation, call = on_parts(func, f"{','.join(terms)}->{results}", args, kwargs, policy)
-    if not operation.fits:
-        if any(0 in shape for shape in shapes):
-            return NotImplemented
-        raise ValueError(f"the rule {signature!r} of {func.__name__} does not fit the shapes {shapes}")
-    if isinstance(result := call(draws=True), Tensor):
+    try:
+        operation = LocalCall(func, f"{','.join(terms)}->{results}", tensors, Policy(grouped=ascii_lowercase))
+    except NoRule:
+        if all(x.numel() for x in tensors):
+            shapes = [tuple(x.shape) for x in tensors]
+            raise ValueError(
+                f"the rule {signature!r} of {func.__name__} does not fit the shapes {shapes}"
+            ) from None
+        raise
+    if isinstance(result := operation.run(args, kwargs, draws=True), Tensor):
         return operation.result_like_first(result)
     pairs = zip(result, operation.outputs, strict=True)
     return tuple(x if x is None else operation.result_like_first(x, letters) for x, letters in pairs)
 
 
-def _run(func: Any, signature: str, args: Sequence[Any], kwargs: Any, policy: Policy | None = None) -> Any:
-    operation, call = on_parts(func, signature, args, kwargs, policy)
-    return operation.result(call()) if operation.fits else NotImplemented
-
-
 def _product(func: Any, signature: str, *operands: Any, call: Callable[..., Tensor] | None = None) -> Any:
     has_weight = any(isinstance(x, SplitTensor) and x._part.is_weight for x in operands)
     operation = LocalCall(func, signature, operands, Policy(starts=has_weight))
-    return (
-        operation.result((call or func)(*operation.locals(autocasts=True)))
-        if operation.fits
-        else NotImplemented
-    )
+    return operation.result((call or func)(*operation.locals(autocasts=True)))
 
 
 @rule_for("linear")
@@ -121,11 +116,11 @@ def _addmm(func: Any, bias: Tensor, left: Tensor, right: Tensor, /, **factors: f
 @rule_for("_grouped_mm")
 def _grouped_mm(func: Any, x: Tensor, weight: Tensor, /, offs: Tensor | None = None, **options: Any) -> Any:
     if offs is None or options.get("bias") is not None:
-        return NotImplemented
+        raise NoRule
     operation = LocalCall(func, "*i,*io,*->*o", [x, weight, offs])
-    lengths = [np.bincount(unpacked(cut.owners)) for cut in operation.cuts if isinstance(cut, Cut)]
-    if len(lengths) != 1 or (lengths[0] * x.itemsize % 16).any():  # The kernel takes only aligned rows.
-        return NotImplemented
+    lengths = [cut.counts(0) for cut in operation.cuts if isinstance(cut, Cut)]
+    if len(lengths) != 1 or any(n * x.itemsize % 16 for n in lengths[0]):  # The kernel takes aligned rows.
+        raise NoRule
     x, weight, offs = operation.locals()
     return operation.result(func(x.contiguous(), weight, offs, **options))
 
@@ -135,14 +130,14 @@ def _einsum(func: Any, equation: str, /, *operands: Any) -> Any:
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     terms = (equation := equation.replace(" ", "")).replace("...", "").replace("->", ",").split(",")
     if "->" not in equation or any(len(set(term)) < len(term) for term in terms):
-        return NotImplemented
+        raise NoRule
     return _product(func, equation, *operands, call=partial(func, equation))
 
 
 @rule_for("conv1d conv2d conv3d")
 def _convolution(func: Any, x: Tensor, weight: Tensor, bias: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     if [*args[3:], kwargs.get("groups", 1)][0] != 1 or "bias" in kwargs:
-        return NotImplemented
+        raise NoRule
     signature = "bi{0},oi{0},+o->bo{0}".format("*" * (weight.dim() - 2))
     return _product(func, signature, x, weight, bias, call=lambda *parts: func(*parts, *args, **kwargs))
 
@@ -150,7 +145,12 @@ def _convolution(func: Any, x: Tensor, weight: Tensor, bias: Any = None, /, *arg
 @rule_for("layer_norm rms_norm")
 def _norm(func: Any, x: Tensor, shape: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
     signature = "...{0},{0},{0}->...{0}".format("*" * len(shape))
-    return _run(func, signature, (x, shape, *args), kwargs, _STARTS)
+    operation = LocalCall(func, signature, _tensors(x, *args, *kwargs.values()), Policy(starts=True))
+    return operation.result(operation.run((x, shape, *args), kwargs))
+
+
+def _tensors(*arguments: Any) -> list[Tensor]:
+    return [x for x in arguments if isinstance(x, Tensor)]
 
 
 @rule_for(" ".join(f"{name} {name}_" for name in _POINTWISE.split()))
@@ -159,27 +159,23 @@ def _norm(func: Any, x: Tensor, shape: Sequence[int], /, *args: Any, **kwargs: A
 def _pointwise(func: Any, /, *args: Any, draws: bool = False, **kwargs: Any) -> Any:
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     signature = f"{','.join(['...'] * len(tensors))}->..."
-    operation, call = on_parts(func, signature, args, kwargs)
-    if not operation.fits:
-        return NotImplemented
+    operation, first = LocalCall(func, signature, tensors), tensors[0]
     if may_write(func) or kwargs.get("inplace"):
-        x = tensors[0]
-        if not isinstance(x, SplitTensor) or 1 in [
-            x.size(y.dim) for y in x._part.sharding if isinstance(y, Cut)
-        ]:
-            return NotImplemented
-        with writing(x, on_parts=True, summed=operation.targets[0]):
-            operation, call = on_parts(func, signature, args, kwargs, Policy(in_place=True))
-            call(draws)
-        return x
-    local = call(draws)
-    if func.__name__ != "clone" and local is local_of(tensors[0]):
-        return tensors[0]
+        if not isinstance(first, SplitTensor):
+            raise NoRule
+        if any(isinstance(cut, Cut) and first.size(cut.dim) == 1 for cut in first._part.sharding):
+            raise NoRule
+        with writing(first, on_parts=True, summed=operation.targets[0]):
+            LocalCall(func, signature, tensors, Policy(in_place=True)).run(args, kwargs, draws=draws)
+        return first
+    local = operation.run(args, kwargs, draws=draws)
+    if func.__name__ != "clone" and local is local_of(first):
+        return first
     part = operation.part(local)
-    like = next(
-        (x._part for x in tensors if isinstance(x, SplitTensor) and x._part.shape == part.shape), part
-    )
-    part.strides = like.strides and _dense_strides(like.shape, like.strides)
+    for x in tensors:
+        if isinstance(x, SplitTensor) and x._part.shape == part.shape:
+            part.strides = x._part.strides and _dense_strides(part.shape, x._part.strides)
+            break
     return value_of_part(part)
 
 
@@ -208,40 +204,33 @@ def _convert(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, SplitTensor) or (func is Tensor.type and not args and not kwargs):
         return func(local_of(x), *args, **kwargs)
     if "memory_format" in kwargs or any(isinstance(y, Tensor) for y in kwargs.values()):
-        return NotImplemented
+        raise NoRule
     with unwatched():
-        if (
-            func(
-                empty := torch.empty(0, dtype=x._part.local.dtype, device=x._part.local.device),
-                *args,
-                **kwargs,
-            )
-            is empty
-        ):
+        empty = torch.empty(0, dtype=x._part.local.dtype, device=x._part.local.device)
+        if func(empty, *args, **kwargs) is empty:
             return x
     return _pointwise(lambda part: func(part, *args, **kwargs), x)
 
 
-def _dims(x: Tensor, dim: Any) -> set[int] | None:
-    """None for what is no dim of it, and for all that is not a number."""
+def _dims(x: Tensor, dim: Any) -> set[int]:
+    """There is no rule for what is no dim of it, so that torch raises its own error."""
     dims = [dim] if isinstance(dim, int) else range(x.dim()) if dim is None else dim
-    is_valid = isinstance(dims, Sequence) and all(type(n) is int and -x.dim() <= n < x.dim() for n in dims)
-    return {n % x.dim() for n in dims} or None if is_valid else None
+    if not (
+        isinstance(dims, Sequence) and dims and all(type(n) is int and -x.dim() <= n < x.dim() for n in dims)
+    ):
+        raise NoRule
+    return {n % x.dim() for n in dims}
 
 
 @rule_for("sum mean")
 def _sum(func: Any, x: SplitTensor, /, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    if (dims := _dims(x, dim)) is None:
-        return NotImplemented
-    is_mean, letters = func.__name__ == "mean", ascii_lowercase[: x.dim()]
+    dims, is_mean, letters = _dims(x, dim), func.__name__ == "mean", ascii_lowercase[: x.dim()]
     # A loss's count is read from these nodes, which must have the whole shape.
     shows_count = 0 in dims and (is_mean or len(dims) < x.dim()) and not x._part.is_weight
     if shows_count and x.requires_grad and torch.is_grad_enabled():
-        return NotImplemented
+        raise NoRule
     kept = "".join("*" * keepdim if n in dims else letter for n, letter in enumerate(letters))
     operation = LocalCall(func, f"{letters}->{kept}", [x])
-    if not operation.fits:
-        return NotImplemented
     (local,) = operation.locals()
     total = func(local, sorted(dims), keepdim, dtype=dtype)
     if is_mean and (share := math.prod(local.size(n) / x.size(n) for n in dims)) != 1:
@@ -254,26 +243,27 @@ def _along(place: int, default: Any, func: Any, x: Tensor, /, *args: Any, **kwar
     dim = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("dims", default))
     if isinstance(dim, Tensor) and func.__name__ in ("max", "min"):
         return _pointwise(func, x, *args, **kwargs)
-    return NotImplemented if dim is None else _needing(_dims(x, dim), func, x, args, kwargs)
+    if dim is None:
+        raise NoRule
+    return _needing(_dims(x, dim), func, x, args, kwargs)
 
 
-def _needing(dims: set[int] | None, func: Any, x: Tensor, args: Any, kwargs: Any) -> Any:
-    if dims is None:
-        return NotImplemented
-    letters = "".join("*" if n in dims else letter for n, letter in enumerate(ascii_lowercase[: x.dim()]))
-    others = [y for y in (*args, *kwargs.values()) if isinstance(y, Tensor)]
-    if any(
-        y.dim() != x.dim() or any(y.size(n) != x.size(n) for n in {*range(x.dim())} - dims) for y in others
-    ):
-        return NotImplemented
-    operation, call = on_parts(func, f"{letters},{letters},{letters}->{letters}", (x, *args), kwargs)
-    if not operation.fits:
-        return NotImplemented
+def _needing(dims: set[int], func: Any, x: Tensor, args: Any, kwargs: Any) -> Any:
+    operation, letters = _with_whole_dims(func, _tensors(x, *args, *kwargs.values()), dims)
 
     def finish(y: Tensor) -> Tensor:
         return operation.result(y, letters if y.dim() == x.dim() else letters.replace("*", ""))
 
-    return finish(result) if isinstance(result := call(), Tensor) else type(result)(list(map(finish, result)))
+    result = operation.run((x, *args), kwargs)
+    return finish(result) if isinstance(result, Tensor) else type(result)(list(map(finish, result)))
+
+
+def _with_whole_dims(func: Any, tensors: list[Tensor], dims: set[int]) -> tuple[LocalCall, str]:
+    """A call that needs these dims whole, and its letters. The operands' other sizes must be equal."""
+    if len({tuple([None if n in dims else size for n, size in enumerate(x.shape)]) for x in tensors}) > 1:
+        raise NoRule
+    letters = "".join("*" if n in dims else x for n, x in enumerate(ascii_lowercase[: tensors[0].dim()]))
+    return LocalCall(func, f"{','.join([letters] * len(tensors))}->{letters}", tensors), letters
 
 
 rule_for("softmax log_softmax logsumexp cumsum cumprod amax amin argmax argmin max min var std gather")(
@@ -303,35 +293,29 @@ def _pad(func: Any, x: Tensor, pad: Sequence[int], /, **options: Any) -> Any:
 def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     # A cache of keys starts as a tensor of any shape with no elements.
     kept = [x for x in tensors if x.numel() or any(y.dtype != x.dtype for y in tensors)]
-    if not any(isinstance(x, SplitTensor) for x in kept) or (dims := _dims(kept[0], dim)) is None:
-        return NotImplemented
+    if not any(isinstance(x, SplitTensor) for x in kept):
+        raise NoRule
+    dims = _dims(kept[0], dim)
     if len(kept) == 1:
         return kept[0].clone(memory_format=torch.contiguous_format).contiguous()
-    if len({(*(size for n, size in enumerate(x.shape) if n not in dims),) for x in kept}) > 1:
-        return NotImplemented
-    letters = "".join(
-        "*" if n in dims else letter for n, letter in enumerate(ascii_lowercase[: kept[0].dim()])
-    )
-    operation = LocalCall(func, f"{','.join([letters] * len(kept))}->{letters}", kept)
-    return operation.result(func(operation.locals(), dim)) if operation.fits else NotImplemented
+    operation, _ = _with_whole_dims(func, kept, dims)
+    return operation.result(func(operation.locals(), dim))
 
 
 @rule_for("stack")
 def _stack(_: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    return torch.cat([x.unsqueeze(dim) for x in tensors], dim) if tensors[0].dim() else NotImplemented
+    if not tensors[0].dim():
+        raise NoRule
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
 @rule_for("repeat_interleave")
 def _repeat_interleave(_: Any, x: Tensor, /, repeats: Any, dim: int | None = None) -> Any:
     if dim is None or not isinstance(repeats, int):
-        return NotImplemented
+        raise NoRule
     after = dim % x.dim() + 1
-    return (
-        x.unsqueeze(after)
-        .expand(*x.shape[:after], repeats, *x.shape[after:])
-        .flatten(after - 1, after)
-        .clone()
-    )
+    repeated = x.unsqueeze(after).expand(*x.shape[:after], repeats, *x.shape[after:])
+    return repeated.flatten(after - 1, after).clone()
 
 
 @rule_for("multi_head_attention_forward")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from purescale.layout.split import Shape
+from purescale.spmd.private import is_write_to_view
 from purescale.spmd.resharding import SplitMesh, reshard
 from purescale.spmd.shardings import COPY, Sharding, cached, is_split, of_gradient
 from purescale.trees.private import (
@@ -27,18 +28,22 @@ from purescale.trees.private import (
 from purescale.trees.split_value import SplitValue
 
 Rule = Callable[..., Any]
-"""It takes the function, then the function's arguments. If it returns NotImplemented, they are gathered."""
+"""It takes the function, then the function's arguments."""
 RULES: dict[Any, Rule] = {}
-NO_RULE, BELOW_AUTOGRAD = "no rule", "below autograd"
+FALLBACK, BELOW_AUTOGRAD = "fallback", "below autograd"
 """The keys of the rules for everything else."""
 METADATA: set[Any] = set()
 """The functions that need no values."""
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_NATIVE, _NUMPY_NAMES = (BuiltinFunctionType, MethodDescriptorType), {"axis": "dim", "keepdims": "keepdim"}
 _STALE = (
     "an autograd.Function, TorchScript or torch.func wrote to another view of this split value. Let it write "
     "to a new tensor, or give it wholes with ps.spmd.rule"
 )
 _NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
+
+
+class NoRule(Exception):
+    """A rule does not cover this call, and has done nothing yet. The arguments are then gathered."""
 
 
 @dataclass(slots=True, eq=False)
@@ -55,8 +60,6 @@ class Part:
     """Whether it is made of weights alone. Rules then move the other operands."""
     path: str | None = None
     """That of the weight which it is, or is a view of."""
-    offset: int | None = None
-    """For such a view, where it begins in the whole weight."""
     node: Any = None
     """The `grad_fn` that the split value had when `local` was made."""
     is_adopted: bool = False
@@ -72,9 +75,7 @@ class Part:
 
     def on(self, local: Tensor) -> "Part":
         """One of the same form, that has no views."""
-        return Part(
-            local, self.mesh, self.sharding, self.shape, self.strides, self.is_weight, self.path, self.offset
-        )
+        return Part(local, self.mesh, self.sharding, self.shape, self.strides, self.is_weight, self.path)
 
     def to(self, sharding: Sharding, dtype: torch.dtype | None = None) -> Tensor:
         """The part under another sharding, sent in `dtype`. Queries, keys and values share one all-gather."""
@@ -100,24 +101,22 @@ class SplitTensor(SplitValue):
         if func in METADATA or is_transformed():  # torch.func's own tensors know only operators.
             with as_plain_tensors():
                 return func(*args, **kwargs or {})
-        if (kwargs := keywords_of(func, kwargs)) and type(func) in (
-            BuiltinFunctionType,
-            MethodDescriptorType,
-        ):
+        if (kwargs := keywords_of(func, kwargs)) and type(func) in _NATIVE:
             kwargs = {_NUMPY_NAMES.get(name, name): x for name, x in kwargs.items()}
         if (rule := RULES.get(func)) is not None and kwargs.get("out") is None:
             try:
-                if (result := rule(func, *args, **kwargs)) is not NotImplemented:
-                    return result
+                return rule(func, *args, **kwargs)
+            except NoRule:
+                pass
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next:  # Else the rule takes no such call.
                     raise
-        return RULES[NO_RULE](func, args, kwargs)
+        return RULES[FALLBACK](func, *args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch.no_grad():
-            return RULES[BELOW_AUTOGRAD](operator, args, kwargs or {})
+            return RULES[BELOW_AUTOGRAD](operator, *args, **kwargs or {})
 
 
 never_compile(SplitTensor.__torch_function__)
@@ -184,7 +183,7 @@ def part_of(x: Tensor, mesh: SplitMesh | None = None) -> Part:
         if (node := x.grad_fn) is not part.node and torch.is_grad_enabled():  # A Function has returned it.
             part.local = _Adopt.apply(x, [part.local])  # type: ignore[no-untyped-call]
             part.node, part.is_adopted, part.resharded = node, True, {}
-            part.is_stale = type(node).__name__ == "CopySlices"
+            part.is_stale = is_write_to_view(node)
     if part.is_stale and torch.is_grad_enabled():
         raise ValueError(_STALE)
     return part

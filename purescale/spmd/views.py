@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from purescale.layout.split import Shape
 from purescale.spmd.aliases import note_view
 from purescale.spmd.fallback import for_each_result
-from purescale.spmd.shardings import COPY, Cut, Sharding, count_before, local_shape, reshaped
-from purescale.spmd.tensor import RULES, Part, Rule, SplitTensor, meta_tensor, part_of, rule_for, wrap
-from purescale.trees.private import unwatched
+from purescale.spmd.shardings import COPY, Cut, Sharding, cached
+from purescale.spmd.tensor import RULES, NoRule, Part, Rule, SplitTensor, meta_tensor, part_of, rule_for, wrap
+from purescale.trees.private import shares_memory, unwatched
 
 F = TypeVar("F", bound=Rule)
 _View = tuple[Tensor, Sharding, bool]
@@ -25,12 +24,8 @@ def _view_rule(names: str) -> Callable[[F], F]:
 
     def register(take: F) -> F:
         def rule(func: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-            if func is Tensor.__getitem__ and _looks_up(x, *args):
-                return torch.nn.functional.embedding(args[0] + len(x) * (args[0] < 0), x)
             if not isinstance(x, SplitTensor) or not _is_basic((*args, *kwargs.values())):
-                return NotImplemented
-            if func is Tensor.__getitem__ and _picks(*args):
-                return NotImplemented
+                raise NoRule
             part = part_of(x)
             with unwatched():
                 metas = (_leniently if func is Tensor.view else func)(part.meta, *args, **kwargs)
@@ -38,17 +33,15 @@ def _view_rule(names: str) -> Callable[[F], F]:
                 return x
             needs_rule = take in (_reshape, _contiguous) or any(isinstance(y, Cut) for y in part.sharding)
             views: Any = (take if needs_rule else _directly)(part, metas, func, *args, **kwargs)
-            rest: Iterator[_View] = iter([views] if isinstance(metas, Tensor) else views)
+            rest: Iterator[_View] = iter(views if isinstance(views, list) else [views])
 
             def finish(meta: Tensor, make: Callable[[], Any]) -> Tensor:
                 local, sharding, gathers = next(rest)
-                is_view = meta._base is part.meta or take is _detach or func is Tensor.view
-                own = Part(local, part.mesh, sharding, tuple(meta.shape), meta.stride(), part.is_weight)
-                if is_view and part.path is not None:
-                    own.path, own.offset = part.path, (part.offset or 0) + int(meta.storage_offset())
-                view = wrap(own)
-                if is_view:
-                    note_view(view, x, make, gathers=gathers)
+                is_alias = shares_memory(meta, part.meta) or func is Tensor.view
+                path, shape = part.path if is_alias else None, tuple(meta.shape)
+                view = wrap(Part(local, part.mesh, sharding, shape, meta.stride(), part.is_weight, path))
+                if is_alias:
+                    note_view(view, x, make, gathers=gathers, detaches=take is _detach)
                 return view
 
             return for_each_result(metas, partial(func, x, *args, **kwargs), finish)
@@ -71,22 +64,9 @@ def _is_basic(values: Sequence[Any]) -> bool:
     )
 
 
-def _looks_up(x: Tensor, index: Any) -> bool:
-    """Whether it reads rows of a table of weights, as an embedding does."""
-    is_table = isinstance(x, SplitTensor) and x._part.is_weight and x.dim() == 2
-    is_list = isinstance(index, Tensor) and index.dtype == torch.long and index.dim() > 0
-    return is_table and is_list and index.device == x.device
-
-
-def _picks(index: Any) -> bool:
-    return any(isinstance(item, list | tuple) for item in (index if type(index) is tuple else [index]))
-
-
-def _directly(x: Part, _: Any, func: Any, *args: Any, **kwargs: Any) -> _View | list[_View]:
+def _directly(x: Part, _: Any, func: Any, *args: Any, **kwargs: Any) -> list[_View]:
     views = func(x.local, *args, **kwargs)
-    return (
-        (views, x.sharding, False) if isinstance(views, Tensor) else [(y, x.sharding, False) for y in views]
-    )
+    return [(y, x.sharding, False) for y in ([views] if isinstance(views, Tensor) else views)]
 
 
 def _leniently(meta: Tensor, *args: Any, size: Any = None) -> Tensor:
@@ -96,8 +76,8 @@ def _leniently(meta: Tensor, *args: Any, size: Any = None) -> Tensor:
 
 @_view_rule("view reshape flatten unflatten squeeze unsqueeze ravel")
 def _reshape(x: Part, meta: Tensor, *_: Any, **__: Any) -> _View:
-    before, after = reshaped(x.mesh.grid, x.sharding, x.shape, shape := tuple(meta.shape))
-    return x.to(before).reshape(local_shape(x.mesh.grid, after, shape)), after, before != x.sharding
+    before, after = x.mesh.grid.reshaped(x.sharding, x.shape, shape := tuple(meta.shape))
+    return x.to(before).reshape(x.mesh.grid.local_shape(after, shape)), after, before != x.sharding
 
 
 @_view_rule("contiguous")
@@ -128,11 +108,8 @@ def _permute(x: Part, _: Tensor, func: Any, *args: Any, **kwargs: Any) -> _View:
 def _expand(x: Part, meta: Tensor, *_: Any, **__: Any) -> _View:
     before = _without_cuts(x.sharding, lambda dim: x.shape[dim] == 1)
     after = _moved(before, lambda dim: dim + meta.dim() - len(x.shape))
-    return (
-        x.to(before).expand(local_shape(x.mesh.grid, after, tuple(meta.shape))),
-        after,
-        before != x.sharding,
-    )
+    shape = x.mesh.grid.local_shape(after, tuple(meta.shape))
+    return x.to(before).expand(shape), after, before != x.sharding
 
 
 @_view_rule("__getitem__")
@@ -150,6 +127,26 @@ def _index(x: Part, meta: Tensor, _: Any, index: Any) -> _View:
             x = _narrowed(x, local, dim, kept.start, len(kept))
     local, sharding, gathers = _reshape(x, meta)
     return local, sharding, gathers or has_gathered
+
+
+_sliced = RULES[Tensor.__getitem__]
+
+
+@rule_for("__getitem__")
+def _item(func: Any, x: Tensor, index: Any) -> Any:
+    """Reading rows of a table of weights is an embedding. Other lists of indices gather."""
+    is_ids = isinstance(index, Tensor) and index.dtype == torch.long and index.dim() > 0
+    if (
+        is_ids
+        and index.device == x.device
+        and isinstance(x, SplitTensor)
+        and x._part.is_weight
+        and x.dim() == 2
+    ):
+        return torch.nn.functional.embedding(index + len(x) * (index < 0), x)
+    if any(isinstance(item, list | tuple) for item in (index if type(index) is tuple else [index])):
+        raise NoRule
+    return _sliced(func, x, index)
 
 
 @_view_rule("narrow")
@@ -190,16 +187,19 @@ def _pieces(x: Part, dim: int, lengths: list[int]) -> list[Part]:
 
 
 def _count_before(x: Part, dim: int, index: int) -> int:
-    return count_before(x.mesh.grid, x.sharding, dim, x.shape[dim], index)
+    return x.mesh.grid.count_before(x.sharding, dim, x.shape[dim], index)
 
 
 def _narrowed(x: Part, local: Tensor, dim: int, start: int, length: int) -> Part:
-    kept = slice(2 * start, 2 * (start + length))
-    sharding = tuple(
-        Cut(dim, y.owners[kept]) if isinstance(y, Cut) and y.dim == dim else y for y in x.sharding
+    shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
+    return Part(local, x.mesh, _within(x.sharding, dim, start, start + length), shape)
+
+
+@cached
+def _within(sharding: Sharding, dim: int, start: int, stop: int) -> Sharding:
+    return tuple(
+        Cut.of(dim, x.owners[start:stop]) if isinstance(x, Cut) and x.dim == dim else x for x in sharding
     )
-    shape: Shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
-    return Part(local, x.mesh, sharding, shape)
 
 
 def _without_cuts(sharding: Sharding, is_needed: Callable[[int], bool]) -> Sharding:
@@ -207,4 +207,4 @@ def _without_cuts(sharding: Sharding, is_needed: Callable[[int], bool]) -> Shard
 
 
 def _moved(sharding: Sharding, new_dim: Callable[[int], int]) -> Sharding:
-    return tuple(Cut(new_dim(x.dim), x.owners) if isinstance(x, Cut) else x for x in sharding)
+    return tuple(Cut(new_dim(x.dim), x.packed) if isinstance(x, Cut) else x for x in sharding)

@@ -9,7 +9,7 @@ from torch import Tensor
 from purescale.spmd.propagation import LocalCall, Policy
 from purescale.spmd.resharding import opaque
 from purescale.spmd.shardings import is_split
-from purescale.spmd.tensor import SplitTensor, rule_for
+from purescale.spmd.tensor import NoRule, SplitTensor, rule_for
 from purescale.trees.split_value import whole
 
 _IGNORED = -(2**62)
@@ -21,20 +21,17 @@ def _embedding(
 ) -> Any:
     is_plain = options.get("max_norm") is None and not options.get("scale_grad_by_freq")
     if func is not F.embedding or not is_plain:
-        return NotImplemented
+        raise NoRule
     operation = LocalCall(func, "...,vo->...o", [ids, weight], Policy(starts=True))
-    if not operation.fits:
-        return NotImplemented
     ids, table = operation.locals()
     if not operation.axes_along("v"):
         return operation.result(func(ids, table, padding_idx))
     own, words = operation.own("v"), len(weight)
     rows, is_own = _local_indices(ids, own)
     rows = rows.masked_fill((ids < 0) | (ids >= words), len(table))  # So that torch refuses them.
-    padding = None if padding_idx is None else padding_idx % words
-    if padding is not None:
-        before = sum(len(range(part.start, min(part.stop, padding))) for part in own)
-        padding = before if any(padding in part for part in own) else None
+    padding = None
+    if padding_idx is not None and any(padding_idx % words in part for part in own):
+        padding = sum(len(range(part.start, min(part.stop, padding_idx % words))) for part in own)
     return operation.result(func(rows, table, padding).masked_fill(~is_own[..., None], 0))
 
 
@@ -60,12 +57,11 @@ def _cross_entropy(
     **options: Any,
 ) -> Any:
     is_usual = options["weight"] is None and target.dtype == torch.int64 and 0 <= label_smoothing <= 1
-    if not (is_usual and isinstance(logits, SplitTensor) and is_split(logits._part.sharding)):
-        return NotImplemented
+    has_form = target.shape == logits.shape[:1] + logits.shape[2:]
+    if not (is_usual and has_form and isinstance(logits, SplitTensor) and is_split(logits._part.sharding)):
+        raise NoRule
     target = whole(target)
     operation = LocalCall(func, "nc...,n...->n...**", [logits, target], Policy(prefers="n"))
-    if not operation.fits or target.shape != logits.shape[:1] + logits.shape[2:]:
-        return NotImplemented
     (local, own_target), classes, grid = operation.locals(), logits.size(1), operation.mesh.grid
     places, is_own = _local_indices(own_target, operation.own("c"))
     normaliser, picked = _scores(local, places.unsqueeze(1))

@@ -5,7 +5,7 @@ import optree
 import torch
 
 from purescale.spmd.resharding import reshard
-from purescale.spmd.shardings import COPY, PARTIAL, Cut, packed
+from purescale.spmd.shardings import COPY, PARTIAL, Cut
 from purescale.spmd.tensor import Part, wrap
 from purescale.trees.split_value import whole
 
@@ -16,7 +16,7 @@ def split(x, mesh, how):
         return x
     if isinstance(how, int):
         size = x.size(dim := how % x.dim())
-        how = Cut(dim, packed(np.arange(size) > size // 2))
+        how = Cut.of(dim, np.arange(size) > size // 2)
     if how == PARTIAL and not x.is_floating_point():
         how = COPY
     local = reshard(x, mesh, mesh.whole, (how,))

@@ -115,6 +115,8 @@ CALLS = {
     "an empty tensor's type": lambda x: torch.cat([x.float(), torch.empty(0, dtype=torch.float64)], 1),
     "a reentrant checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
     "steps": lambda x: (x[:, 1::2], x[::2, :, ::4], x[:, 3:1]),
+    "a look at its node": lambda x: x.sin() if x.grad_fn and x.grad_fn.next_functions else x,
+    "a Function's write beside a detached alias": lambda x: (x.detach(), DoubleInPlace.apply(x)),
     "a rule with no rows": lambda x: KERNEL(x[:0], None, x[:0]),
     "a rule with no mask": lambda x: KERNEL(x, None, x),
     "a rule with keywords": lambda x: KERNEL(x, y=x, mask=x[0, :, 0]),
@@ -146,6 +148,37 @@ def test_a_call_equals_plain_torch(name):
 def test_a_write_around_the_rules_is_refused(write):
     with pytest.raises(ps.CollectiveError, match="wrote to another view"):
         on_two_ranks(lambda x: (write(x[:, 1:]), x), 1)
+
+
+class AddInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.mark_dirty(x)
+        return x.add_(y)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad
+
+
+def test_a_functions_write_through_a_view_that_had_no_gradient_is_refused():
+    def fn(x):
+        AddInPlace.apply((base := x.detach() * 1)[:, 1:], x[:, 1:])
+        return base
+
+    assert outcome(fn, [X])[1][0].any()
+    with pytest.raises(ps.CollectiveError, match="wrote to another view"):
+        on_two_ranks(fn, 1)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_a_hook_on_a_node_is_refused_rather_than_shown_a_part(register):
+    def fn(x):
+        getattr((y := x.sin()).grad_fn, register)(lambda *_: None)
+        return y
+
+    with pytest.raises(ps.CollectiveError, match="hook on the grad_fn of a split value"):
+        on_two_ranks(fn, 1)
 
 
 def test_what_needs_only_other_dims_gathers_nothing():
