@@ -24,18 +24,18 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a config.json, its folder, or a model's name")
     parser.add_argument("--json", action="store_true", help="print only a list of plans, fastest first")
 
-    flag = partial(parser.add_argument_group("job").add_argument, required=True)
+    flag: Any = partial(parser.add_argument_group("job").add_argument, required=True)
     flag("--gpus", type=count, metavar="N")
     flag("--gpu", metavar="NAME", help="such as a100, a100-40gb, h100, h200 or b200")
     flag("--batch", type=count, metavar="ROWS", help="over all GPUs")
     flag("--length", type=count, metavar="TOKENS", help="of a row")
 
-    flag = partial(parser.add_argument_group("cluster", "By default, the GPU's usual figures.").add_argument)
+    flag = parser.add_argument_group("cluster", "By default, the GPU's usual figures.").add_argument
     flag("--gpus-per-node", type=count, default=8, metavar="N")
     flag("--memory-gib", type=positive, metavar="GIB", help="a GPU's")
     flag("--network-gbps", type=positive, metavar="GBPS", help="a node's, in gigabits a second")
 
-    flag = partial(parser.add_argument_group("choices", "Those not given are searched.").add_argument)
+    flag = parser.add_argument_group("choices", "Those not given are searched.").add_argument
     flag("--mesh", type=_mesh, help="as in pipe=4,data=2,tensor=8; the last axis has neighbouring GPUs")
     flag("--zero", type=int, choices=range(4))
     flag("--microbatches", type=count, metavar="N", help="for each rank that has rows of its own")
@@ -60,9 +60,8 @@ def plan(flags: Namespace) -> None:
         search = search_of(flags, model_of(flags.config, flags.length))
         gc.freeze()
     is_hidden = flags.json or not errors.is_terminal
-    plans = search.run(
-        partial(track, description="Meshes", console=errors, transient=True, disable=is_hidden)
-    )
+    progress = partial(track, description="Meshes", console=errors, transient=True, disable=is_hidden)
+    plans = search.run(progress)
     if flags.json:
         names = (*_CHOICES, "step_seconds", "peak_bytes", "fits")
         print(json.dumps([{name: getattr(each, name) for name in names} for each in plans]))
@@ -120,17 +119,8 @@ def _print_table(plans: list["Plan"]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    titles: Any = (
-        "",
-        "mesh",
-        "zero",
-        "micro-\nbatches",
-        Column("schedule", no_wrap=True),
-        "remat",
-        "step, s",
-        "GiB",
-        "MFU",
-    )
+    choices = "mesh", "zero", "micro-\nbatches", Column("schedule", no_wrap=True), "remat"
+    titles: Any = "", *choices, "step, s", "GiB", "MFU"
     table = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for number, each in enumerate(plans, 1):
         mesh = " ".join(f"{axis}={size}" for axis, size in each.mesh.items())

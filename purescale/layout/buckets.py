@@ -93,9 +93,6 @@ class Bucket:
     def views(self, flat: Tensor) -> tuple[Tensor, ...]:
         """Each parameter's part of a whole buffer."""
         shapes = [entry.share.shape for entry in self.entries]
-        parts = flat[self.entries[0].start : self.entries[-1].stop].split_with_sizes(
-            list(map(math.prod, shapes))
-        )
-        return tuple(
-            [x if len(shape) == 1 else x.view(shape) for x, shape in zip(parts, shapes, strict=True)]
-        )
+        used = flat[self.entries[0].start : self.entries[-1].stop]
+        parts = zip(used.split_with_sizes(list(map(math.prod, shapes))), shapes, strict=True)
+        return tuple([x if len(shape) == 1 else x.view(shape) for x, shape in parts])

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from purescale.layout.axes import AXES, REDUCE_AXES, SHARD_AXES, STAGE_AXES, Mesh
+from purescale.layout.axes import AXES, IN_MODEL_AXES, REDUCE_AXES, SHARD_AXES, STAGE_AXES, Mesh
 from purescale.layout.buckets import Bucket, Piece
 from purescale.layout.precision import plan_precision
 from purescale.layout.split import Shape, Split
@@ -60,9 +60,7 @@ class ShardLayout:
     @cached_property
     def share_shapes(self) -> frozenset[tuple[Shape, Shape]]:
         """The shape of each parameter of which the model sees only this rank's share, with that share's."""
-        buckets = (
-            bucket for bucket in self.buckets if any(AXES[axis].in_model for axis in bucket.split_axes)
-        )
+        buckets = (x for x in self.buckets if not set(IN_MODEL_AXES).isdisjoint(x.split_axes))
         split = (entry.share for bucket in buckets for entry in bucket.entries)
         return frozenset((share.whole, share.shape) for share in split)
 

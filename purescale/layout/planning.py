@@ -18,6 +18,7 @@ from purescale.trees.outline import Outline, natural_order
 from purescale.trees.selectors import Selector, select_parameters
 
 SMALL_BUCKET_BYTES = 2**18
+_Splits = dict[str, dict[str, Split]]
 _ALIGNMENT = 64  # Elements. Kernels are faster on aligned memory.
 
 
@@ -96,15 +97,13 @@ def plan_replicated(layout: ShardLayout, values: Mapping[str, torch.Tensor]) -> 
 
 def plan_splits(
     outline: Outline, tensor_plan: TensorPlan | None, experts: Selector | None, sizes: Mapping[str, int]
-) -> dict[str, dict[str, Split]]:
+) -> _Splits:
     """The `splits` that these options of `shard` ask for."""
     splits = {path: {"tensor": split} for path, split in tensor_splits(outline, tensor_plan, sizes).items()}
-    return splits if experts is None else splits | expert_splits(outline, experts, sizes)
+    return splits if experts is None else splits | _expert_splits(outline, experts, sizes)
 
 
-def expert_splits(
-    outline: Outline, experts: Selector, sizes: Mapping[str, int]
-) -> dict[str, dict[str, Split]]:
+def _expert_splits(outline: Outline, experts: Selector, sizes: Mapping[str, int]) -> _Splits:
     """Experts are stacked along dim 0, and each position on their axis gets equally many."""
     if "expert" not in sizes:
         raise ValueError(

@@ -36,21 +36,19 @@ def as_stored(outline: Outline, param_dtype: torch.dtype | None, full_precision:
 
 def plan_precision(outline: Outline, dtype: torch.dtype) -> Precision:
     """In 16 bits, only the weights that autocast would round anyway lose digits, and embeddings."""
-    exact, classes, dtypes = outline.structure.full_precision, _classes(outline), {}
-    for path, own in zip(outline.paths, outline.dtypes, strict=True):
-        is_kept = not _is_floating(path, own, classes[path]) or path in exact or _STATISTICS in classes[path]
+    classes, stored, gathered, wide = _classes(outline), {}, {}, set()
+    for path, names in outline.names_of.items():
+        own, is_exact = outline.dtype(path), path in outline.structure.full_precision
+        is_kept = is_exact or _STATISTICS in classes[path]
         if dtype.itemsize == 2 < own.itemsize:
             is_kept = is_kept or not _is_operand(path, outline.shape(path), classes[path])
-        dtypes[path] = own if is_kept else dtype
-    floating = (path for path in outline.paths if _is_floating(path, outline.dtype(path), classes[path]))
-    stored = {name: outline.dtype(path) for path in floating for name in outline.names_of[path]}
-    wide = {
-        name for path in exact if dtypes[path].itemsize > dtype.itemsize for name in outline.names_of[path]
-    }
-    modules = [path for path, names in outline.names_within.items() if wide.issuperset(names)]
-    return Precision(
-        dtype, stored, {name: dtypes[outline.first_name(name)] for name in stored}, frozenset(modules)
-    )
+        if _is_floating(path, own, classes[path]):
+            stored |= dict.fromkeys(names, own)
+            gathered |= dict.fromkeys(names, own if is_kept else dtype)
+        if is_exact and own.itemsize > dtype.itemsize:
+            wide.update(names)
+    modules = frozenset(path for path, names in outline.names_within.items() if wide.issuperset(names))
+    return Precision(dtype, stored, gathered, modules)
 
 
 def _is_floating(path: str, dtype: torch.dtype, classes: set[str]) -> bool:

@@ -141,9 +141,8 @@ class Cluster:
         # A node's groups share its network. A ring leaves the node once, and other kinds from each rank.
         is_ring = kind in ("all_gather", "reduce_scatter", "all_reduce")
         leaving = 0 if local == ranks else 1 / local if is_ring else 1 - local / ranks * (kind != "send")
-        pace = max(
-            (local > 1) / self.link_bandwidth, leaving * self.devices_per_node / self.network_bandwidth
-        )
+        on_network = leaving * self.devices_per_node / self.network_bandwidth
+        pace = max((local > 1) / self.link_bandwidth, on_network)
         return (ranks > 1) * sent * pace + calls * self.latency * math.log2(ranks)
 
 

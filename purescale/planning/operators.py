@@ -89,7 +89,8 @@ class DryOperators(OperatorMode):
             self.flops += inferred.flops
             # Random arrays are weights or data. Tokens, and the one number that may drop a layer, will do.
             is_known &= not (traits.is_random and inferred.is_floating and inferred.largest_result > 1)
-            is_needed = is_known and not inferred.is_floating and inferred.largest_result <= _KNOWN_ELEMENTS
+            may_be_mask = not inferred.is_floating or (inferred.is_by_position and not inferred.flops)
+            is_needed = is_known and may_be_mask and inferred.largest_result <= _KNOWN_ELEMENTS
             limit = 8 * _KNOWN_ELEMENTS if is_needed else SMALL_BYTES
             written = [tensors[place] for place in inferred.written]
             is_callers = any(x.numel() and allocation_of(x.untyped_storage()) is None for x in written)

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from purescale.layout.axes import AXES, ROW_AXES, SHARD_AXES, Mesh
+from purescale.layout.axes import AXES, IN_MODEL_AXES, ROW_AXES, SHARD_AXES, VALUE_AXES, Mesh
 from purescale.planning.cluster import Cluster
-from purescale.planning.prediction import Choice, places_for_cuts, predict
+from purescale.planning.prediction import Choice, Prediction, places_for_cuts
 from purescale.planning.recording import ATTENTION
 from purescale.planning.tracing import LossFn, Trace, TracedModel
 from purescale.schedules import KINDS
@@ -19,7 +18,6 @@ from purescale.schedules.kinds import takes_stages
 from purescale.trees.outline import PyTree
 
 REMATS = ("none", "selective", "full")
-_MODEL_AXES = ("expert", "context", "tensor")
 _SIMULATED = 100
 
 
@@ -119,14 +117,16 @@ class Search(NamedTuple):
         """Bound every choice's time, and simulate those that may be among the fastest or the smallest."""
         self._check()
         bounds: list[tuple[float, int, Choice]] = []
+        refusals: list[ValueError] = []
         for mesh in track([tuple(self.mesh.items())] if self.mesh else self._meshes()):
-            with suppress(*[] if self.mesh or not bounds else [ValueError]):  # The model may refuse an axis.
+            try:
                 for choice in self._choices(mesh):
-                    traces = self._trace(choice), self.traced.plain
-                    seconds, peak, _ = predict(*traces, self.cluster, choice, self.rows, exact=False)
-                    bounds.append((sum(seconds.values()), peak, choice))
+                    guess = self._predict(choice)
+                    bounds.append((sum(guess.seconds(exact=False).values()), guess.peak_bytes(), choice))
+            except ValueError as error:  # The model may refuse an axis.
+                refusals.append(error)
         if not bounds:
-            raise ValueError(self._why_none())
+            raise refusals[0] if refusals else ValueError(self._why_none())
         fitting = [bound for bound in bounds if bound[1] <= self.cluster.memory_bytes]
         if not fitting and not self._fixes_all():
             raise ValueError(self._why_too_large(self._plan(min(bounds, key=lambda x: x[1])[2])))
@@ -169,19 +169,18 @@ class Search(NamedTuple):
         """The axes that talk the most come last. `tensor` and hybrid sharding stay within a node."""
         traced, devices, node = self.traced, self.cluster.devices, self.cluster.devices_per_node
         attends = any(piece.work[:, ATTENTION].any() for piece in traced.plain.pieces)
-        sizes = {
-            "pipe": _divisors(devices, len(traced.plain.order)),
+        inner_sizes = {
             "expert": _divisors(math.gcd(devices, traced.count_experts())),
             "context": _divisors(devices, max(traced.length // 2048, 2) if attends else 1),
             "tensor": _divisors(math.gcd(devices, node) if traced.blocks else 1),
         }
         meshes = []
-        for pipe, *inner in product(*sizes.values()):
+        for pipe, *inner in product(_divisors(devices, len(traced.plain.order)), *inner_sizes.values()):
             data, spare = divmod(devices, pipe * math.prod(inner))
             within = math.gcd(data, max(node // math.prod(inner), 1))
             for shards in () if spare else sorted({data, within if within > 1 else data}):
                 mesh = {"pipe": pipe, "replica": data // shards, "data": shards}
-                mesh |= zip(_MODEL_AXES, inner, strict=True)
+                mesh |= zip(inner_sizes, inner, strict=True)
                 meshes.append(tuple(x for x in mesh.items() if x[1] > 1) or (("data", 1),))
         return meshes
 
@@ -213,19 +212,21 @@ class Search(NamedTuple):
             yield Choice(mesh, zero, count, kind, stages, remat)
 
     def _trace(self, choice: Choice) -> Trace:
-        return self.traced.trace(
-            tuple(x for x in choice.mesh if x[0] in _MODEL_AXES and x[1] > 1), choice.remat
-        )
+        axes = tuple(x for x in choice.mesh if x[0] in IN_MODEL_AXES + VALUE_AXES and x[1] > 1)
+        return self.traced.trace(axes, choice.remat)
+
+    def _predict(self, choice: Choice) -> Prediction:
+        return Prediction(self._trace(choice), self.traced.plain, self.cluster, choice, self.rows)
 
     def _plan(self, choice: Choice) -> Plan:
         (mesh, zero, microbatches, kind, stages, remat), cluster = choice, self.cluster
-        trace, plain = self._trace(choice), self.traced.plain
-        seconds, peak, starts = predict(trace, plain, cluster, choice, self.rows, exact=True)
-        step, cuts = sum(seconds.values()), tuple(plain.places[start] for start in starts[1:])
+        prediction, plain = self._predict(choice), self.traced.plain
+        seconds, peak = prediction.seconds(exact=True), prediction.peak_bytes()
+        step, cuts = sum(seconds.values()), tuple(plain.places[start] for start in prediction.starts[1:])
         flops = self.rows * sum(plain.pieces[n].work[:, : ATTENTION + 1, 1].sum() for n in plain.order)
         share = float(flops / (step * cluster.devices * (cluster.peak_flops or cluster.flops)))
         head = dict(mesh), zero, microbatches, kind if cuts else None, remat
-        fits, code = peak <= cluster.memory_bytes, _code(self.traced, trace, choice, cuts)
+        fits, code = peak <= cluster.memory_bytes, _code(self.traced, self._trace(choice), choice, cuts)
         return Plan(*head, step, peak, fits, stages, cuts, seconds, share, code)
 
     def _why_none(self) -> str:

@@ -32,14 +32,6 @@ class Choice(NamedTuple):
     remat: str
 
 
-class Prediction(NamedTuple):
-    seconds: dict[str, float]
-    """Where the busiest device's time goes."""
-    peak_bytes: int
-    starts: tuple[int, ...]
-    """The piece at which each stage begins."""
-
-
 class _Weights(NamedTuple):
     """What a piece's parameters take on one rank: seconds, and then bytes."""
 
@@ -53,76 +45,81 @@ class _Weights(NamedTuple):
     gradients: Any
 
 
-def predict(
-    trace: Trace, plain: Trace, cluster: Cluster, choice: Choice, rows: int, *, exact: bool
-) -> Prediction:
-    """Unless `exact`, it simulates nothing, and the time is a lower bound."""
-    mesh, zero, count, kind, per_device, _ = choice
-    devices, memory_pace = dict(mesh).get("pipe", 1), 1 / cluster.memory_bandwidth
-    size = np.array([1, -(-rows // (count * math.prod(n for axis, n in mesh if axis in ROW_AXES)))])
-    schedule, held = _short_schedule(kind, devices, count, per_device)
-    starts, placement = _starts(plain, schedule.stages), np.array(schedule.placement)
-    order, own = np.array(trace.order), placement.argsort(kind="stable").reshape(devices, -1)
+class Prediction:
+    """For one choice. Arrays end in a dim of pieces, of stages or of devices."""
 
-    def by_stage(values: Any, how: np.ufunc = np.add) -> Any:
-        return how.reduceat(values[..., order], starts, axis=-1)
+    def __init__(self, trace: Trace, plain: Trace, cluster: Cluster, choice: Choice, rows: int) -> None:
+        mesh, zero, count, kind, per_device, _ = self.choice = choice
+        self._cluster, self._order, devices = cluster, np.array(trace.order), dict(mesh).get("pipe", 1)
+        self._schedule, self._held = _short_schedule(kind, devices, count, per_device)
+        self.starts = _starts(plain, self._schedule.stages)
+        """The piece at which each stage begins."""
+        self._stages_of = np.argsort(self._schedule.placement, kind="stable").reshape(devices, -1)
+        size = np.array([1, -(-rows // (count * math.prod(n for axis, n in mesh if axis in ROW_AXES)))])
+        work, waits, self._memory = _piece_costs(trace, cluster, mesh)
+        self._work, self._waits = work @ size, waits @ size
+        self._kept, self._working, self._given = self._memory @ size
+        self._weights = _weight_costs(trace, cluster, mesh, zero)
+        self._of_stages = _Weights(*self._by_stage(np.array(self._weights)))
+        self._of_devices = _Weights(*np.array(self._of_stages)[:, self._stages_of].sum(-1))
 
-    def overlapped(compute: Any, transfer: Any) -> Any:
-        return compute + transfer - cluster.overlap * np.minimum(compute, transfer)
+    def seconds(self, *, exact: bool) -> dict[str, float]:
+        """Where the busiest device's time goes. Unless `exact`, it is a lower bound, and quick."""
+        (mesh, zero, count, *_), own = self.choice, self._stages_of
+        weights, total, memory_pace = self._of_stages, self._of_devices, 1 / self._cluster.memory_bandwidth
+        compute, waits = self._by_stage(self._work), self._by_stage(self._waits)
+        last = WEIGHTS if any(action.kind == "W" for action in self._schedule.actions[0]) else INPUTS
+        added_up = weights.gradients if zero < 2 else weights.trained
+        compute[last] += memory_pace * (weights.gradients + 2 * added_up * (1 - 1 / count))
+        if last == INPUTS:
+            compute[INPUTS], compute[WEIGHTS] = compute[INPUTS] + compute[WEIGHTS], 0
+        beside = np.zeros_like(compute)  # The transfers of each pass that run beside its kernels.
+        beside[:WEIGHTS] += weights.gather * (zero == 3)
+        beside[last] += weights.reduce * (zero >= 2)
+        passes = compute + waits + (exposed := self._exposed(beside, compute + waits))
 
-    work, waits, memory = _piece_costs(trace, cluster, mesh)
-    kept, working, given = memory @ size
-    each = _weight_costs(trace, cluster, mesh, zero)
-    weights = _Weights(*by_stage(np.array(each)))
-    compute, waits = by_stage(work @ size), by_stage(waits @ size)
-    last = WEIGHTS if any(action.kind == "W" for action in schedule.actions[0]) else INPUTS
-    compute[last] += memory_pace * (
-        weights.gradients + 2 * (weights.gradients if zero < 2 else weights.trained) * (1 - 1 / count)
-    )
-    if last == INPUTS:
-        compute[INPUTS], compute[WEIGHTS] = compute[INPUTS] + compute[WEIGHTS], 0
-    beside = np.zeros_like(compute)  # The transfers of each pass that run beside its kernels.
-    beside[:WEIGHTS] += weights.gather * (zero == 3)
-    beside[last] += weights.reduce * (zero >= 2)
-    passes = overlapped(compute + waits, beside)
-    sent = given[order[list(starts[1:])]].max(initial=0)
-    link = cluster.transfer_seconds(mesh, ["pipe"], "send", sent, 1)
+        # Once a step: the all-gather before the first forward, and the reductions in the last backward.
+        forward, backward = passes[FORWARD, own].sum(1), passes[INPUTS:, own].sum((0, 2))
+        once = self._exposed(total.gather * (zero < 3), forward * (len(own) == 1))
+        once += self._exposed(total.reduce * (zero < 2) + total.sum_copies, backward)
+        busy = forward + backward
+        if exact and len(own) > 1:
+            sent = self._given[self._order[list(self.starts[1:])]].max()
+            link = self._cluster.transfer_seconds(mesh, ["pipe"], "send", sent, 1)
+            timeline = simulate(self._schedule, Costs._make([*passes, link]))
+            makespan = timeline.makespan + (count - self._schedule.microbatches) * busy.max()
+        else:
+            makespan = (count * busy + (passes[FORWARD].cumsum() - passes[FORWARD])[own[:, 0]]).max()
+        stages = own[busy.argmax()]
+        return {
+            "compute": float(count * compute[:, stages].sum()),
+            "activation transfers": float(count * waits[:, stages].sum()),
+            "weight transfers": float(count * exposed[:, stages].sum() + once.max()),
+            "bubble": float(max(makespan - count * busy.max(), 0)),
+            "optimizer": float(_STEP_PASSES * total.trained.max() * memory_pace),
+        }
 
-    # Once a step: the all-gather before the first forward, the reductions in the last backward, the update.
-    total = _Weights(*np.array(weights)[:, own].sum(-1))
-    forward, backward = passes[FORWARD, own].sum(1), passes[INPUTS:, own].sum((0, 2))
-    first = overlapped(forward * (devices == 1), total.gather * (zero < 3))
-    ends = overlapped(backward, total.reduce * (zero < 2) + total.sum_copies)
-    once = first - forward * (devices == 1) + ends - backward
-    update = _STEP_PASSES * total.trained * memory_pace
-    busy = forward + backward
-    if exact and devices > 1:
-        timeline = simulate(schedule, Costs._make([*passes, link]))
-        makespan = timeline.makespan + (count - schedule.microbatches) * busy.max()
-    else:
-        makespan = (count * busy + (passes[FORWARD].cumsum() - passes[FORWARD])[own[:, 0]]).max()
-    device = busy.argmax()
-    seconds = {
-        "compute": count * compute[:, own[device]].sum(),
-        "activation transfers": count * waits[:, own[device]].sum(),
-        "weight transfers": count * (passes - compute - waits)[:, own[device]].sum() + once.max(),
-        "bubble": max(makespan - count * busy[device], 0),
-        "optimizer": update.max(),
-    }
+    def peak_bytes(self) -> int:
+        """Below level 2 whole gradients add up. Level 3 holds two units' weights, and the others hold all."""
+        (_, zero, count, *_), each, total, own = self.choice, self._weights, self._of_devices, self._stages_of
+        gradients = total.gradients if zero < 2 and count > 1 else total.trained
+        reducing = (each.gradients + np.median(each.gradients[self._order])) * (zero >= 2 or count == 1)
+        streaming = (each.gathered + np.median(each.gathered[self._order])) * (zero == 3)
+        activations = (self._held @ self._by_stage(self._kept)[own][..., None]).max((1, 2))
+        if self._cluster.device == "cpu":  # It keeps its buffers between uses.
+            passing, varying = self._working + reducing, activations + gradients
+        else:  # With one microbatch, gradients appear only as the activations go.
+            passing = np.maximum(self._working, self._memory[1, :, 0] + reducing)
+            varying = activations + gradients if count > 1 else np.maximum(activations, gradients)
+        lasting = total.stored + _ADAM_MOMENTS * total.trained + total.gathered * (zero < 3)
+        return int((lasting + varying + self._by_stage(passing + streaming, np.maximum)[own].max(1)).max())
 
-    # Below level 2 whole gradients add up. Level 3 holds two units' weights, and the others hold all.
-    gradients = total.gradients if zero < 2 and count > 1 else total.trained
-    reducing = (each.gradients + np.median(each.gradients[order])) * (zero >= 2 or count == 1)
-    streaming = (each.gathered + np.median(each.gathered[order])) * (zero == 3)
-    activations = (held @ by_stage(kept)[own][..., None]).max((1, 2))
-    if cluster.device == "cpu":  # It keeps its buffers between uses.
-        passing, varying = working + reducing, activations + gradients
-    else:  # With one microbatch, gradients appear only as the activations go.
-        passing = np.maximum(working, memory[1, :, 0] + reducing)
-        varying = activations + gradients if count > 1 else np.maximum(activations, gradients)
-    lasting = total.stored + _ADAM_MOMENTS * total.trained + total.gathered * (zero < 3)
-    peak = (lasting + varying + by_stage(passing + streaming, np.maximum)[own].max(1)).max()
-    return Prediction({name: float(x) for name, x in seconds.items()}, int(peak), starts)
+    def _by_stage(self, of_pieces: Any, how: np.ufunc = np.add) -> Any:
+        return how.reduceat(of_pieces[..., self._order], self.starts, axis=-1)
+
+    def _exposed(self, transfer: Any, compute: Any) -> Any:
+        """What a transfer adds to the computing beside it."""
+        return transfer - self._cluster.overlap * np.minimum(compute, transfer)
 
 
 @lru_cache(64)
@@ -130,9 +127,8 @@ def _piece_costs(trace: Trace, cluster: Cluster, mesh: Mesh) -> tuple[Any, Any, 
     """For each pass, the seconds of kernels and of the model's own transfers. And `PieceCosts.memory`."""
     rates = cluster.flops, cluster.attention_flops or cluster.flops, cluster.memory_bandwidth
     runs_rules = cluster.device == "cpu" and any(axis in VALUE_AXES and size > 1 for axis, size in mesh)
-    paces = np.array(
-        [*(1 / rate for rate in rates), cluster.kernel_seconds * (1 + _RULE_KERNELS * runs_rules)]
-    )
+    kernel = cluster.kernel_seconds * (1 + _RULE_KERNELS * runs_rules)
+    paces = np.array([*(1 / rate for rate in rates), kernel])
     work = np.stack([paces @ piece.work for piece in trace.pieces], axis=1)
     waits = np.zeros_like(work)
     for index, piece in enumerate(trace.pieces):
@@ -152,11 +148,12 @@ def _weight_costs(trace: Trace, cluster: Cluster, mesh: Mesh, zero: int) -> _Wei
             shards, is_cast = layout.size(*over), bucket.compute_dtype != bucket.dtype
             stored, gathered = elements * bucket.dtype.itemsize, elements * bucket.compute_dtype.itemsize
             gradients, back = (0, 0) if bucket.frozen else (stored, calls)
-            summed = 2 * gradients / shards * (1 - 1 / layout.size(*copies))
+            sent = gradients * max(4 / bucket.dtype.itemsize, 1)  # They travel in float32 or wider.
+            summed = 2 * sent / shards * (1 - 1 / layout.size(*copies))
             own += _Weights(
                 cluster.transfer_seconds(mesh, over, "all_gather", gathered * (1 - 1 / shards), calls)
                 + is_cast * (stored + gathered) / shards / cluster.memory_bandwidth,
-                cluster.transfer_seconds(mesh, over, "reduce_scatter", gradients * (1 - 1 / shards), back),
+                cluster.transfer_seconds(mesh, over, "reduce_scatter", sent * (1 - 1 / shards), back),
                 cluster.transfer_seconds(mesh, copies, "all_reduce", summed, back),
                 stored / shards,
                 gradients / shards,
@@ -180,11 +177,8 @@ def _starts(plain: Trace, stages: int) -> tuple[int, ...]:
     if not len(blocks) or len(blocks) % stages:
         return balanced
     equal = 0, *blocks[:: len(blocks) // stages][1:].tolist()
-    return (
-        equal
-        if np.add.reduceat(costs, equal).max() < 1.1 * np.add.reduceat(costs, balanced).max()
-        else balanced
-    )
+    if_equal, if_balanced = (np.add.reduceat(costs, starts).max() for starts in (equal, balanced))
+    return equal if if_equal < 1.1 * if_balanced else balanced
 
 
 @lru_cache(256)

@@ -14,11 +14,8 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     """The kernel of an operator that is only made of others. In inference mode, a mode gets those whole."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     is_composite = torch._C._dispatch_has_kernel(operator.name()) and has(_KEYS.CompositeImplicitAutograd)
-    return (
-        partial(operator._op_dk, _KEYS.CompositeImplicitAutograd)
-        if is_composite and not has(_KEYS.CPU)
-        else None
-    )
+    kernel = partial(operator._op_dk, _KEYS.CompositeImplicitAutograd)
+    return kernel if is_composite and not has(_KEYS.CPU) else None
 
 
 def touches_tensors(operator: Any) -> bool:

@@ -103,12 +103,8 @@ class Recorder(OperatorMode):
             kind = _CAST if operator.name() == "aten::_to_copy" else MATMUL
             if "attention" in operator.name():  # A causal kernel passes over half of the scores.
                 flops, kind = flops / (1 + any(x is True for x in args)), ATTENTION
-            if (
-                flops
-                and node
-                and "mm" in node.name().lower()
-                and not any(size[1] for size in writes.values())
-            ):
+            is_products_backward = flops and node and "mm" in node.name().lower()
+            if is_products_backward and not any(size[1] for size in writes.values()):
                 self._place = piece, WEIGHTS
             self._operations.append(operation := _Operation(*self._place, flops, kind, reads, writes))
             for value in reads:
@@ -154,18 +150,16 @@ class Recorder(OperatorMode):
             work[min(kind, ATTENTION)] += self._by_rows(flops)
             read: dict[_Value, Any] = {}
             for value, size in reads.items():  # Of a part of a fused result, only that part is computed.
-                share = size.sum() / (value.size.sum() or 1)
-                read |= (
-                    {x: n * share for x, n in sources[value].items()} if value in sources else {value: size}
-                )
+                share, origins = size.sum() / (value.size.sum() or 1), sources.get(value)
+                read |= {value: size} if origins is None else {x: n * share for x, n in origins.items()}
             for value in writes:
                 if compiled[piece] and reads and not flops and value not in stored:
                     if value.readers and all(x.piece == piece and not x.flops for x in value.readers):
                         sources[value] = read
-                    elif kind == _CAST and value not in (
-                        x := casts.setdefault((*reads, *value.size), writes)
+                    elif kind == _CAST and value not in casts.setdefault(
+                        key := (*reads, *value.size), writes
                     ):
-                        sources[value] = x  # Autocast rounds an input anew for each product.
+                        sources[value] = casts[key]  # Autocast rounds an input anew for each product.
                 for source in sources.get(value, ()):
                     source.freed = max(source.freed, value.freed)
                 if value not in sources:

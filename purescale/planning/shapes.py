@@ -52,6 +52,8 @@ class Inferred(NamedTuple):
     is_floating: bool
     largest_result: int
     """In elements."""
+    is_by_position: bool
+    """Whether its tensors have just two dims, as a mask of rows and positions has."""
 
 
 class Output(NamedTuple):
@@ -99,6 +101,7 @@ def infer(operator: Any, names: tuple[str, ...], arguments: Any, default_dtype: 
         max((x.nbytes for x in touched), default=0),
         any(x.is_floating_point() or x.is_complex() for x in touched),
         max((x.numel() for x in [*tensors[count:], *targets]), default=0),
+        all(x.dim() in (0, 2) for x in touched),
     )
 
 

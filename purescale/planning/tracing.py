@@ -88,9 +88,8 @@ class TracedModel:
         stars = 2 * isinstance(x, Mapping) + (type(x) is tuple)
         self._stars = 0 if isinstance(model, nn.Sequential) else stars
         self._has_count = False  # Whether the loss is a `Mean` or `Sum`, which a trace finds.
-        self.writes_buffers = any(
-            x.training and getattr(x, "track_running_stats", 0) for x in model.modules()
-        )
+        norms = (x for x in model.modules() if getattr(x, "track_running_stats", False))
+        self.writes_buffers = any(x.training for x in norms)
         self.arguments = "*" * self._stars + ("inputs(batch)" if inputs else "batch")
         """How the model takes a batch, by `split`'s rule."""
         self.trace = cache(self._trace)
@@ -211,13 +210,12 @@ class TracedModel:
 
     def _loss(self, apply: Any, params: Any, batch: PyTree) -> Any:
         x = self.inputs(batch) if self.inputs else batch
-        run = (
-            partial(apply.with_buffers, params, apply.buffers)
-            if self.writes_buffers
-            else partial(apply, params)
-        )
-        output = run(**x) if self._stars == 2 else run(*(x if self._stars else [x]))
-        loss: Any = self.loss_fn(output[0] if self.writes_buffers else output, batch)
+        args, kwargs = ((), x) if self._stars == 2 else (x if self._stars else [x], {})
+        if self.writes_buffers:
+            output, _ = apply.with_buffers(params, apply.buffers, *args, **kwargs)
+        else:
+            output = apply(params, *args, **kwargs)
+        loss: Any = self.loss_fn(output, batch)
         self._has_count = not isinstance(loss, Tensor)
         return loss if self._has_count else Sum(loss)  # That spares the search for its count.
 

@@ -230,6 +230,7 @@ def test_values_that_need_no_data_are_right():
     def run(backend):
         positions = torch.arange(100_000)
         assert torch.rand([]) < 1 and torch.ones_like(torch.randn(100_000), dtype=torch.bool).all()
+        assert torch.ones(4, 10_000).cumsum(1).sub(1).long()[3, -1] == 9_999  # As OPT finds its positions.
         nn.functional.one_hot(torch.randn(3, 5).argmax(1), 5)
         return int(positions.diff().sum()), backend.all_gather_object("x"), ps.latest_step("nowhere", backend)
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import purescale as ps
+from purescale.trees.split_value import SplitValue
 from tests.planning.jobs import initial, loss_of
 
 # A FLOP takes a second, and nothing else any time.
@@ -156,6 +157,35 @@ def test_a_group_that_spans_nodes_shares_their_network():
         for axes in (("pipe", "data"), ("data", "pipe"))
     )
     assert (inside, across) == pytest.approx((stage / 100, stage / 0.5))
+
+
+def test_gradients_of_narrow_weights_travel_in_float32():
+    cluster = replace(IDEAL, flops=math.inf, peak_flops=1, link_bandwidth=1)
+    model, batch = mlp(2).bfloat16(), torch.ones(4, 32).bfloat16()
+    plan = fixed(model, batch, cluster, 4, {"data": 4}, zero=2)
+
+    def run(backend):
+        _, params, grad_fn, rows = laid_out(plan, model, backend, batch, lambda y, _: y.mean())
+        start = len(backend.record)
+        grad_fn(params, rows)
+        return sum(x.bytes for x in backend.record[start:])
+
+    sent = ps.launch(run, ranks=4, engine="simulated")[0]
+    assert plan.seconds["weight transfers"] == pytest.approx(sent, rel=0.05)
+
+
+def test_a_mesh_that_the_model_refuses_leaves_the_others():
+    class WholeOnly(nn.Linear):
+        def forward(self, x):
+            if isinstance(self.weight, SplitValue):
+                raise ValueError("it needs whole weights")
+            return super().forward(x)
+
+    model, cluster = nn.Sequential(WholeOnly(4, 4), WholeOnly(4, 4)), replace(IDEAL, devices=2)
+    job = partial(ps.plan, model, torch.ones(1, 4), cluster, rows=1, remat="none", zero=0, schedule="1f1b")
+    assert [plan.mesh for plan in job()] == [{"pipe": 2}]
+    with pytest.raises(ValueError, match="it needs whole weights"):
+        job(mesh={"tensor": 2})
 
 
 LAYOUTS = [

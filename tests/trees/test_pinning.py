@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from purescale.layout.ownership import pack
+from purescale.layout.pinning import pack
 
 
 def rounded(size):
