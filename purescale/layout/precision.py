@@ -36,7 +36,8 @@ def as_stored(outline: Outline, param_dtype: torch.dtype | None, full_precision:
 
 def plan_precision(outline: Outline, dtype: torch.dtype) -> Precision:
     """In 16 bits, only the weights that autocast would round anyway lose digits, and embeddings."""
-    classes, stored, gathered, wide = _classes(outline), {}, {}, set()
+    classes, wide = _classes(outline), set[str]()
+    stored, gathered = dict[str, torch.dtype](), dict[str, torch.dtype]()
     for path, names in outline.names_of.items():
         own, is_exact = outline.dtype(path), path in outline.structure.full_precision
         is_kept = is_exact or _STATISTICS in classes[path]

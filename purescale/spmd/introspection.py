@@ -1,5 +1,7 @@
 """Rules for what looks at a split value and computes nothing: at its form, its graph or its gradient."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -51,9 +53,17 @@ def _node(_: Any, x: SplitTensor) -> Any:
     """The one that its whole gradient goes through: that of a Function which returned it, or its part's."""
     if (part := part_of(x)).is_adopted:
         return part.node
-    if (node := part.local.grad_fn) is not None and part.sharding != part.mesh.whole:
+    if (node := part.local.grad_fn) is not None and part.sharding != part.mesh.whole and _is_users_read():
         _refuse_hooks(node)
     return node
+
+
+def _is_users_read() -> bool:
+    """This package reads nodes too, to walk graphs. Handlers between it and the reader do not count."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if "grad_fn" in frame.f_code.co_names and frame.f_code.co_name not in ("_node", "__torch_function__"):
+            return not frame.f_globals.get("__name__", "").startswith("purescale.")
+    return True
 
 
 def _refuse_hooks(node: Node) -> None:
@@ -64,9 +74,7 @@ def _refuse_hooks(node: Node) -> None:
         if not all(str(getattr(hook, "__module__", "")).startswith("purescale.") for hook in hooks):
             raise ValueError(_NODE_HOOK)
 
-    if not node.metadata.get(check.__qualname__):
-        node.metadata[check.__qualname__] = True
-        handles: list[Any] = [node.register_prehook(check), node.register_hook(check)]
+    handles: list[Any] = [node.register_prehook(check), node.register_hook(check)]
 
 
 @rule_for("is_leaf output_nr retain_grad retains_grad grad register_hook")

@@ -13,8 +13,9 @@ from purescale.layout.sharded import Sharded
 from purescale.layout.split import Split
 from purescale.spmd.tensor import Part
 
-_GATHERS = ContextVar[dict[tuple[str, str, str | None], list[int]] | None]("gathers", default=None)
+_Gathers = dict[tuple[str, str, str | None], list[int]]
 """The bytes of each, by operation, line and weight."""
+_GATHERS = ContextVar[_Gathers | None]("gathers", default=None)
 
 
 class Fallback(NamedTuple):
@@ -70,7 +71,7 @@ def explain(fn: Callable[..., Any], params: Sharded, /, *args: Any, **kwargs: An
     """
     if not isinstance(params, Sharded):
         raise TypeError(f"explain takes the result of ps.shard, not {type(params).__name__}")
-    token = _GATHERS.set(gathers := {})
+    token = _GATHERS.set(gathers := _Gathers())
     try:
         fn(params, *args, **kwargs)
     finally:

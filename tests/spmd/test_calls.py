@@ -173,12 +173,12 @@ def test_a_functions_write_through_a_view_that_had_no_gradient_is_refused():
 
 @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
 def test_a_hook_on_a_node_is_refused_rather_than_shown_a_part(register):
-    def fn(x):
-        getattr((y := x.sin()).grad_fn, register)(lambda *_: None)
-        return y
+    def loss_fn(params, x):
+        getattr((y := F.linear(x, params["w"])).grad_fn, register)(lambda *_: None)
+        return y.sin().mean()
 
     with pytest.raises(ps.CollectiveError, match="hook on the grad_fn of a split value"):
-        on_two_ranks(fn, 1)
+        check(loss_fn, {"w": X[0].detach()}, X.detach(), {"context": 2}, microbatches=2)
 
 
 def test_what_needs_only_other_dims_gathers_nothing():
