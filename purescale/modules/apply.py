@@ -1,24 +1,21 @@
 """A module as a pure function of its parameters."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor, nn
 
-from purescale.modules.checking import weights_of
+from purescale.modules.checking import checked_buffers, checked_call
 from purescale.modules.cloner import Clone, Cloner, Tensors
-from purescale.modules.huggingface import back_up_tokens, restore_configs, without_adapters
+from purescale.modules.huggingface import for_saving, without_adapters
 from purescale.modules.in_graph import TracedModule
 from purescale.modules.modes import in_mode
 from purescale.modules.private import STATE_DICT_HOOKS
-from purescale.modules.runner import ModuleCall, Runner
+from purescale.modules.runner import Runner
 from purescale.modules.weights import value_of
-from purescale.trees.devices import to_device
 from purescale.trees.params import Params, Precision
 from purescale.trees.private import never_compile
 from purescale.trees.templates import Opaque
@@ -53,16 +50,15 @@ class Apply(Opaque):
     def _run(self, params: Tensors, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and self._method is None:
             return self._traced.call(params, args, kwargs)
-        weights, device = self._check(params, self._cloner.buffers, (args, kwargs))
-        return self._runner.run(_module_call(params, weights, (args, kwargs), device))
+        cloner = self._cloner
+        return self._runner.run(checked_call(cloner.outline, params, cloner.buffers, (args, kwargs)))
 
     def with_buffers(
         self, params: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, dict[str, Tensor]]:
         """The module's output, and its buffers afterwards. Those that were passed stay as they are."""
-        self._check_buffers(buffers)
-        weights, device = self._check(params, buffers, (args, kwargs))
-        call = _module_call(params, weights, (args, kwargs), device)
+        checked_buffers(self._cloner, buffers)
+        call = checked_call(self._cloner.outline, params, buffers, (args, kwargs))
         output, after = self._runner.run_with_buffers(call, buffers)
         self._cloner.own_buffers.note_call(buffers, after, id(self))
         return output, after
@@ -103,17 +99,12 @@ class Apply(Opaque):
         """
         if buffers is None:
             self._cloner.own_buffers.require_current()
-        buffers = self._cloner.buffers if buffers is None else self._check_buffers(buffers)
-        params = params | {} if isinstance(params, Params) else params  # It waits for their gathers.
-        weights, device = self._check(params, buffers, ())
-        copies = {name: to_device(buffer, device, copy=True) for name, buffer in buffers.items()}
-        clone = self._cloner.clone(weights, copies, device, precision_of(params))
-        restore_configs(clone)
-        back_up_tokens(clone.modules)
-        state = vars(clone.root)
-        state.update({name: state[name].copy() for name in STATE_DICT_HOOKS})
-        clone.root.register_state_dict_post_hook(_make_plain)
-        return clone.root
+        buffers = self._cloner.buffers if buffers is None else checked_buffers(self._cloner, buffers)
+        call = checked_call(self._cloner.outline, params, buffers, ())
+        module = call.clone(for_saving(self._cloner), buffers).root
+        vars(module).update({name: vars(module)[name].copy() for name in STATE_DICT_HOOKS})
+        module.register_state_dict_post_hook(_make_plain)
+        return module
 
     def state_dict(self, params: Tensors, buffers: Tensors | None = None) -> dict[str, Any]:
         """The module's state dict with these whole parameters. It loads with `strict=True`."""
@@ -126,44 +117,6 @@ class Apply(Opaque):
     @property
     def _class_name(self) -> str:
         return self._cloner.snapshot.submodules[0].cls.__name__
-
-    def _check(
-        self, params: Tensors, buffers: Tensors, inputs: Any
-    ) -> tuple[dict[str, Tensor], torch.device]:
-        """The weights by first name, and the device that the call runs on. It reads no values."""
-        weights = weights_of(params, self._cloner.outline)
-        unfilled = [name for name, weight in weights.items() if weight.is_meta]
-        if weights and not unfilled:
-            device = next(iter(weights.values())).device
-        else:
-            tensors = [x for x in (*weights.values(), *optree.tree_leaves(inputs)) if isinstance(x, Tensor)]
-            real = [tensor.device for tensor in tensors if not tensor.is_meta]
-            if unfilled and real:
-                raise ValueError(
-                    f"parameter {unfilled[0]!r} is on the meta device, and has no values. "
-                    "Fill it with ps.shard(params, backend, init=...)"
-                )
-            device = [*real, *(x.device for x in (*tensors, *buffers.values())), torch.device("cpu")][0]
-        for name, buffer in buffers.items():
-            if buffer.is_meta and device.type != "meta":
-                raise ValueError(
-                    f"buffer {name!r} is on the meta device, and has no values. Build the module under "
-                    "`with ps.meta_parameters():`, or give it in ps.functional(module, buffers=...)"
-                )
-        return weights, device
-
-    def _check_buffers(self, buffers: Tensors) -> Tensors:
-        if not isinstance(buffers, Mapping):
-            raise TypeError(f"buffers must be a mapping like apply.buffers, not {type(buffers).__name__}")
-        for name in self._cloner.buffers:
-            if name not in buffers:
-                raise ValueError(f"buffer {name!r} is missing; start from apply.buffers")
-        for name, buffer in buffers.items():
-            if name not in self._cloner.snapshot.buffer_names:
-                raise ValueError(f"the module has no buffer {name!r}")
-            if not isinstance(buffer, Tensor):
-                raise TypeError(f"buffer {name!r} must be a tensor, not {type(buffer).__name__}")
-        return buffers
 
 
 # After a graph break the call runs eagerly, with its checks. Modules that compile= selects stay compiled.
@@ -179,11 +132,6 @@ def cloner_of(apply: Apply) -> Cloner:
 
 def precision_of(params: Tensors) -> Precision | None:
     return params.structure.precision if isinstance(params, Params) else None
-
-
-def _module_call(params: Tensors, weights: Tensors, inputs: Any, device: torch.device) -> ModuleCall:
-    loan = params.loan if isinstance(params, Params) else None
-    return ModuleCall(weights, inputs, device, precision_of(params), arrivals=loan.arrivals if loan else {})
 
 
 def _call(method: str | None, clone: Clone, inputs: tuple[Any, Any]) -> Any:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from purescale.modules.cloner import Clone
-from purescale.modules.private import in_fake_mode, own_buffers
-from purescale.modules.snapshot import SMALL
+from purescale.modules.private import in_fake_mode
+from purescale.modules.state import SMALL
 from purescale.trees.devices import outside_inference_mode, to_device
-from purescale.trees.private import NO_TORCH_FUNCTION, is_transformed, write_count
+from purescale.trees.private import BUFFERS, NO_TORCH_FUNCTION, is_transformed, write_count
 from purescale.trees.templates import Opaque
 
 
@@ -41,7 +41,8 @@ class Lender(Opaque):
                 seen, copy = self._kept.pop((name, device), (None, x)) if can_keep else (None, x)
                 if seen != write_count(x):
                     copy = to_device(x, device or x.device, copy=True)
-                    if can_keep and type(copy) is Tensor and not (_is_cheap(x) and copy.is_cpu):
+                    is_cheap = x.is_cpu and copy.is_cpu and x.numel() <= SMALL
+                    if can_keep and type(copy) is Tensor and not is_cheap:
                         copy.__class__ = _Kept
                 lent[name] = copy
         return lent
@@ -89,10 +90,6 @@ class _Kept(Tensor):
 _FRESH = write_count(torch.empty(0, device="cpu").to("cpu", copy=True))
 
 
-def _is_cheap(x: Tensor) -> bool:
-    return x.is_cpu and x.numel() <= SMALL
-
-
 def _are_equal(x: Tensor, copy: Tensor) -> bool:
     x = x.to(copy.device)
     return torch.equal(x, copy) or (x.shape == copy.shape and torch.allclose(x, copy, 0, 0, equal_nan=True))
@@ -103,7 +100,7 @@ def read_buffers(clone: Clone) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for part, module in zip(clone.snapshot.submodules, clone.modules, strict=True):
         for attribute, name in part.buffers.items():
-            buffer = own_buffers(module).get(attribute)
+            buffer = vars(module)[BUFFERS].get(attribute)
             # Of a tied buffer's names, one that was assigned to wins.
             if buffer is not None and (name not in found or buffer is not clone.tensors.get(name)):
                 found[name] = buffer

@@ -33,6 +33,10 @@ class Cell:
         cls: The Parameter's class. A view has none.
         requires_grad: A Parameter's flag as the module knows it, also where this call takes no gradients.
         arrivals: They have the current stream wait for the value's all-gather.
+        is_touched: Whether it was written, or its flags were set.
+        is_used: Whether an operation has read it since `requires_grad` was last set.
+        is_used_as_given: Whether one did before that was first set.
+        is_used_on: Whether one did while that was on.
     """
 
     memory: Memory | None = None

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purescale.comm.scope import LOSS_SCOPE
+from purescale.modules.attributes import Place
 from purescale.modules.cloner import Clone
 from purescale.modules.comparing import are_close, parts_of
 from purescale.modules.private import MADE_AGAIN, TORCHS_OWN
-from purescale.modules.replaying import Replay, survey_arguments
-from purescale.modules.snapshot import Place
+from purescale.modules.replaying import Replay
+from purescale.modules.state import survey_arguments
 from purescale.modules.weights import Weight, value_of
 from purescale.spmd.tensor import SplitTensor
 from purescale.trees.generators import seeded
@@ -47,10 +48,10 @@ class Baseline:
         self._contents = list(map(gc.get_referents, self._objects))
 
     def changes(self) -> Iterator[Place]:
-        count = len(self._clone.modules)
+        count, snapshot = len(self._clone.modules), self._clone.snapshot
         for number, lazy in self._clone.lazy_tables.items():
             if lazy.is_edited:
-                own = self._clone.snapshot.submodules[number].parameters
+                own = snapshot.submodules[number].parameters
                 yield from ((number, x) for x in {*own, *lazy} if own.get(x) or lazy.get(x) is not None)
         if not _are_same(_values(self._tables), _values(self._copies)):
             for index, (table, before) in enumerate(zip(self._tables, self._copies, strict=True)):
@@ -59,9 +60,7 @@ class Baseline:
                     names = (x for x in table | before if not _is_same(table.get(x), before.get(x)))
                     yield from ((number, name) for name in names if name not in TORCHS_OWN | MADE_AGAIN)
         if not _are_same(gc.get_referents(*self._objects), list(chain.from_iterable(self._contents))):
-            for place, x, held in zip(
-                self._clone.snapshot.mutable, self._objects, self._contents, strict=True
-            ):
+            for place, x, held in zip(snapshot.mutable, self._objects, self._contents, strict=True):
                 if place[1] not in MADE_AGAIN and not _are_same(gc.get_referents(x), held):
                     yield place
 
@@ -86,37 +85,37 @@ def value_at(clone: Clone, place: Place) -> Any:
 def to_keep(value: Any) -> Any:
     """The value, without its graph."""
     survey = Survey(value, lambda x: isinstance(x, Tensor | nn.Module))
-    if any(isinstance(x, Weight) or type(x) is not Tensor for x in survey.holes):
-        return NOT_KEPT
-    return survey.template().fill([x.detach() for x in survey.holes])
-
-
-class ReadingCall(NamedTuple):
-    """A call during which an attribute was read before it was set: its module's, or the whole one."""
-
-    number: int | None
-    arguments: Survey
+    return survey.map(Tensor.detach) if all(type(x) is Tensor for x in survey.holes) else NOT_KEPT
 
 
 class Watch(Opaque):
-    """Learns whether one call reads these attributes before it sets them."""
+    """Learns whether one call reads these attributes before it sets them.
+
+    Attributes:
+        first_read: For each such attribute, the arguments of the calls to try: its module's, by that
+            module's number, and the whole call's, as None.
+    """
 
     def __init__(self, clone: Clone, places: list[Place], inputs: Any) -> None:
         self.first_set: set[Place] = set()
-        self.first_read: dict[Place, list[ReadingCall]] = {}
+        self.first_read: dict[Place, dict[int | None, Survey]] = {}
         self.running: dict[int | None, Any] = {None: ((inputs,), {})}
-        for number in {number for number, _ in places}:
-            module, names = clone.modules[number], frozenset(name for n, name in places if n == number)
+        self._sharers = clone.snapshot.sharers
+        self._places = {x: place for place in places for x in self._sharers.get(place, [place])}
+        for number in {number for number, _ in self._places}:
+            module, names = clone.modules[number], frozenset(name for n, name in self._places if n == number)
             module.__class__ = _watching(type(module), names)  # type: ignore[arg-type]
             vars(module)[_WATCH] = self, number
 
     def __deepcopy__(self, _: Any) -> "Watch":
         return self
 
-    def note_read(self, place: Place) -> None:
-        if self.running and place not in self.first_set and place not in self.first_read:
-            numbers = [number for number in (place[0], None) if number in self.running]
-            self.first_read[place] = [ReadingCall(n, survey_arguments(*self.running[n])) for n in numbers]
+    def note_read(self, read: Place) -> None:
+        place, running = self._places[read], self.running
+        if running and read not in self.first_set and place not in self.first_read:
+            # One module alone would not show what it passes to another through an object that they share.
+            numbers = (None, place[0]) if place in self._sharers else (place[0], None)
+            self.first_read[place] = {n: survey_arguments(*running[n]) for n in numbers if n in running}
 
 
 @cache
@@ -148,70 +147,60 @@ def _watching(cls: Any, names: frozenset[str]) -> Any:
         finally:
             del watch.running[number]
 
-    members = {
-        name: property(partial(get, name), partial(put, name), partial(delete, name)) for name in names
-    }
+    members = {x: property(partial(get, x), partial(put, x), partial(delete, x)) for x in names}
     methods = {"__setattr__": set_attribute, "__call__": call, "__module__": cls.__module__}
     watching: Any = type(cls.__name__, (cls,), members | methods)
     return watching
 
 
-def matters(
-    place: Place,
-    readers: list[ReadingCall],
-    left: dict[Place, Any],
-    make: Callable[[], Clone],
-    work: Callable[..., Any],
-) -> bool:
-    """Whether a used clone would act otherwise than a fresh one. `left` is what earlier calls left."""
-    token = LOSS_SCOPE.set(None)  # Other ranks may not be trying.
-    try:
-        for reader in readers:
-            with suppress(Exception):  # A module that is cut into stages, for one, cannot run on its own.
-                return _acts_otherwise(place, reader, left, make, work)
-        return True
-    finally:
-        LOSS_SCOPE.reset(token)
+class Trial(NamedTuple):
+    """Tells whether a used clone would act otherwise than a fresh one. `left` is what earlier calls left."""
 
+    make: Callable[[], Clone]
+    work: Callable[..., Any]
+    left: dict[Place, Any]
 
-@torch.no_grad()
-def _acts_otherwise(
-    place: Place,
-    reader: ReadingCall,
-    left: dict[Place, Any],
-    make: Callable[[], Clone],
-    work: Callable[..., Any],
-) -> bool:
-    used, fresh = make(), make()
-    draws, template = Replay(used.device), reader.arguments.template()
-    draws.note(*used.modules)
-
-    def run(clone: Clone, change: Callable[[Tensor], Tensor], key: int | None = None) -> list[Any]:
-        holes = reader.arguments.holes
-        args, kwargs = template.fill([change(x) if type(x) in (Tensor, SplitTensor) else x for x in holes])
-        target = partial(work, clone) if reader.number is None else clone.modules[reader.number]
-        with draws.again(), seeded(key, clone.device):
-            return list(parts_of(clone.run(partial(target, *args, **kwargs))))
-
-    def state(clone: Clone) -> list[Any]:
-        parts = parts_of(value_at(clone, place), opens_objects=True)
-        return [x.clone() if isinstance(x, Tensor) else x for x in parts]
-
-    try:
-        with _OtherWeights():
-            run(used, _other_values, key=0)
-    except Exception:
-        run(used := make(), Tensor.clone, key=0)
-    if are_close(state(used), state(fresh)):  # Something else changed it.
-        if left[place] is NOT_KEPT:
+    def matters(self, place: Place, readers: dict[int | None, Survey]) -> bool:
+        token = LOSS_SCOPE.set(None)  # Other ranks may not be trying.
+        try:
+            for reader, arguments in readers.items():
+                # A module that is cut into stages, for one, cannot run on its own.
+                with suppress(Exception), torch.no_grad():
+                    return self._acts_otherwise(place, reader, arguments)
             return True
-        for (number, name), value in left.items():
-            if number == place[0] and value is not NOT_KEPT:
-                setattr(used.modules[number], name, _copy(value))
-    before = state(used)
-    if not are_close(run(used, Tensor.clone), run(fresh, Tensor.clone)):
-        return True
-    return not (are_close(state(used), before) or are_close(state(used), state(fresh)))
+        finally:
+            LOSS_SCOPE.reset(token)
+
+    def _acts_otherwise(self, place: Place, reader: int | None, arguments: Survey) -> bool:
+        used, fresh = self.make(), self.make()
+        draws = Replay(used.device)
+        draws.note(*used.modules)
+
+        def run(clone: Clone, change: Callable[[Tensor], Tensor], key: int | None = None) -> list[Any]:
+            args, kwargs = arguments.map(lambda x: change(x) if type(x) in (Tensor, SplitTensor) else x)
+            target = partial(self.work, clone) if reader is None else clone.modules[reader]
+            with draws.again(), seeded(key, clone.device):
+                return list(parts_of(clone.run(partial(target, *args, **kwargs))))
+
+        def state(clone: Clone) -> list[Any]:
+            parts = parts_of(value_at(clone, place), opens_objects=True)
+            return [x.clone() if isinstance(x, Tensor) else x for x in parts]
+
+        try:
+            with _OtherWeights():
+                run(used, _other_values, key=0)
+        except Exception:
+            run(used := self.make(), Tensor.clone, key=0)
+        if are_close(state(used), state(fresh)):  # Something else changed it.
+            if self.left[place] is NOT_KEPT:
+                return True
+            for (number, name), value in self.left.items():
+                if number == place[0] and value is not NOT_KEPT:
+                    setattr(used.modules[number], name, *survey_arguments(value).map(Tensor.clone))
+        before = state(used)
+        if not are_close(run(used, Tensor.clone), run(fresh, Tensor.clone)):
+            return True
+        return not (are_close(state(used), before) or are_close(state(used), state(fresh)))
 
 
 def _other_values(x: Tensor) -> Tensor:
@@ -225,8 +214,3 @@ class _OtherWeights(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         args = [x * 0.875 + 0.01 if isinstance(x, Weight) and value_of(x).requires_grad else x for x in args]
         return func(*args, **kwargs or {})
-
-
-def _copy(value: Any) -> Any:
-    survey = survey_arguments(value, {})
-    return survey.template().fill([x.clone() for x in survey.holes])[0]

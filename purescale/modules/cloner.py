@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from purescale.modules.attributes import Place
 from purescale.modules.original import Original
 from purescale.modules.own_buffers import OwnBuffers
-from purescale.modules.snapshot import Place, Snapshot
+from purescale.modules.snapshot import Snapshot
 from purescale.modules.tables import LazyTable
 from purescale.trees.outline import Outline
 from purescale.trees.params import Arrivals, Precision
@@ -39,11 +40,6 @@ class History(Opaque):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return History, ()
-
-    def note_settings(self, changed: dict[Place, Any]) -> None:
-        if changed:
-            self.left.update(changed)
-            self.settings.update(changed.keys())
 
 
 @dataclass(slots=True)
@@ -77,6 +73,14 @@ Transform: TypeAlias = Callable[[Clone], None]
 """Changes a clone in place, before it runs. It is called in each step, so choose its modules once."""
 
 
+class SetAttributes(dict[Place, Any]):
+    """The simplest transform."""
+
+    def __call__(self, clone: Clone) -> None:
+        for (number, name), value in self.items():
+            vars(clone.modules[number])[name] = value
+
+
 @dataclass(frozen=True, eq=False)
 class Cloner(Opaque):
     """All that `functional` knows of a module."""
@@ -102,7 +106,7 @@ class Cloner(Opaque):
         arrivals: Arrivals = MappingProxyType({}),
     ) -> Clone:
         """`others` are buffers, constants and finished weights. The `lazy` submodules get a `LazyTable`."""
-        constants = self.snapshot.constants
+        constants = self.snapshot.rebuilt.constants
         tensors = {**{name: deepcopy(x) for name, x in constants.items() if name not in others}, **others}
         modules, mutable, tables = self.snapshot.build(tensors, weights, lazy, arrivals)
         for name in constants:
@@ -114,14 +118,14 @@ class Cloner(Opaque):
 
     def on_meta(self) -> Clone:
         weights = {name: self.outline.meta(name) for name in self.outline.paths}
-        return self.clone(
-            weights, {name: x.to("meta") for name, x in self.buffers.items()}, torch.device("meta")
-        )
+        buffers = {name: x.to("meta") for name, x in self.buffers.items()}
+        return self.clone(weights, buffers, torch.device("meta"))
+
+    def then(self, transform: Transform) -> "Cloner":
+        return replace(self, transforms=(*self.transforms, transform))
 
 
-def wrap_forward(
-    module: nn.Module, wrapper: Callable[[nn.Module, Callable[..., Any], Any, Any], Any]
-) -> None:
+def wrap_forward(module: nn.Module, wrapper: Callable[[nn.Module, Any, Any, Any], Any]) -> None:
     """Have a clone's module call `wrapper(module, forward, args, kwargs)`. Its hooks stay outside."""
     # The compiler knows a method by its code, but would compile again for each new partial.
     vars(module)["forward"] = _Wrapping(module, wrapper, vars(module).get("forward")).forward

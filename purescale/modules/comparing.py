@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from purescale.modules.replaying import is_state
+from purescale.modules.state import is_state
 
 
 def parts_of(value: Any, *, opens_objects: bool = False) -> Iterator[Any]:

@@ -8,18 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purescale.modules import batch_norm, huggingface, mixtures, quantised
+from purescale.modules import batch_norm, compilation, huggingface, mixtures, quantised
 from purescale.modules.apply import Apply
 from purescale.modules.cloner import Cloner, Tensors, Transform
-from purescale.modules.compilation import called_blocks, compile_modules, compiled_modules
 from purescale.modules.experts import expect_dispatch
 from purescale.modules.naming import by_path, named_modules
 from purescale.modules.original import Original
 from purescale.modules.own_buffers import OwnBuffers
 from purescale.modules.parameters import require_separate_memory
 from purescale.modules.precision import follow_precision
-from purescale.modules.private import FORWARD_HOOKS, FORWARD_PRE_HOOKS, compile_options_of, unwrapped
-from purescale.modules.remat import call_recomputed, recompute_modules
+from purescale.modules.remat import recompute_modules
 from purescale.modules.selective import Policy, checked_policy
 from purescale.modules.snapshot import Snapshot
 from purescale.modules.units import UnitBoundaries
@@ -68,60 +66,41 @@ def functional(
         params = Params.tree_unflatten(outline.structure, params.values())
 
     require_separate_memory(module)
-    snapshot = Snapshot(module)
+    snapshot, parts = Snapshot(module), list(named_modules(module).values())
     recomputed = frozenset() if remat is None else _select_modules(remat, outline, snapshot, "remat")
-    compiled = compiled_modules(
-        _to_compile(module, compile, compile_options, outline, snapshot), snapshot, outline
-    )
+    options = compilation.already_compiled(module, snapshot)
+    options |= dict.fromkeys(_to_compile(compile, compile_options, outline, snapshot), compile_options or {})
+    compiled = compilation.compiled_modules(options, snapshot, outline)
     # What to keep of a compiled module is chosen among its graph's operations.
     within = recomputed.intersection(compiled if checked_policy(remat_policy) == "selective" else ())
     transforms: tuple[Transform, ...] = (
-        *quantised.transforms_for(module),
+        *quantised.transforms_for(module, parts),
         *batch_norm.transforms_for(snapshot),
         *mixtures.transforms_for(snapshot, outline),
-        *huggingface.transforms_for(snapshot, recomputed, call_recomputed, bool(compile)),
-        partial(compile_modules, compiled, within),
+        *huggingface.transforms_for(parts, recomputed, bool(compile)),
+        partial(compilation.compile_modules, compiled, within),
         UnitBoundaries(),
         partial(recompute_modules, recomputed - within, remat_policy),
         follow_precision,
         partial(expect_dispatch, outline),
     )
     buffers = _buffers_of(module, buffers or {})
-    own, original = OwnBuffers(snapshot.submodules[0].cls.__name__, buffers), Original(module)
-    return Apply(
-        Cloner(snapshot, original, outline, buffers, own, transforms, recomputed, frozenset(compiled))
-    ), params
+    own, original = OwnBuffers(snapshot.submodules[0].cls.__name__, buffers), Original(parts)
+    cloner = Cloner(snapshot, original, outline, buffers, own, transforms, recomputed, frozenset(compiled))
+    return Apply(cloner), params
 
 
 def _to_compile(
-    module: nn.Module,
-    selector: "Selector | bool",
-    options: Mapping[str, Any] | None,
-    outline: Outline,
-    snapshot: Snapshot,
-) -> dict[int, Mapping[str, Any]]:
-    """The options for each module: those that are selected, and those that the user has compiled."""
-    found: dict[int, Mapping[str, Any]] = {}
-    for path, part in module.named_modules():
-        if own := compile_options_of(part):
-            if unwrapped(part) is not part and (vars(part)[FORWARD_HOOKS] or vars(part)[FORWARD_PRE_HOOKS]):
-                raise ValueError(
-                    f"{path!r} has hooks on torch.compile's wrapper. Register them before you compile"
-                )
-            # Equal options must be one object, so that equal blocks share a graph.
-            found[snapshot.numbers[without_wrappers(path)]] = next(
-                (x for x in found.values() if x == own), own
-            )
+    selector: "Selector | bool", options: Mapping[str, Any] | None, outline: Outline, snapshot: Snapshot
+) -> list[int]:
     if selector is False or selector is None:
         if options:
             raise ValueError("compile_options has no effect without compile=True or a selector")
-        return found
+        return []
     torch.compile(**(options or {}))  # It names an option that it does not know.
     if selector is True:
-        chosen = frozenset(map(snapshot.numbers.__getitem__, called_blocks(snapshot, outline) or [""]))
-    else:
-        chosen = _select_modules(selector, outline, snapshot, "compile")
-    return found | {number: options or {} for number in sorted(chosen)}
+        return sorted(snapshot.numbers[x] for x in compilation.called_blocks(snapshot, outline) or [""])
+    return sorted(_select_modules(selector, outline, snapshot, "compile"))
 
 
 def _buffers_of(module: nn.Module, given: Tensors) -> dict[str, Tensor]:
@@ -145,13 +124,9 @@ def parameters_of(module: nn.Module) -> Params:
         (path, tuple(map(class_name, type(part).__mro__[:-1])))
         for path, part in named_modules(module, remove_duplicate=False).items()
     )
-    exact = frozenset(
-        own.structure.names[own.structure.positions[without_wrappers(name)]]
-        for name in huggingface.kept_in_float32(module)
-    )
-    structure = replace(
-        own.structure, modules=modules, full_precision=exact, tensor_styles=huggingface.tensor_styles(module)
-    )
+    kept = own.structure.select(map(without_wrappers, huggingface.kept_in_float32(module))).names
+    styles = huggingface.tensor_styles(module)
+    structure = replace(own.structure, modules=modules, full_precision=frozenset(kept), tensor_styles=styles)
     return Params.tree_unflatten(structure, [p.detach() for p in own.values()])
 
 
@@ -160,9 +135,6 @@ def _select_modules(selector: Selector, outline: Outline, snapshot: Snapshot, ro
     paths = select_parts(selector, outline, role=role)
     if others := sorted(paths - snapshot.numbers.keys()):
         raise ValueError(f"{role} selects the parameter {others[0]!r}; select the module that holds it")
-    for path in sorted(paths):
-        if not snapshot.submodules[snapshot.numbers[path]].is_called:
-            raise ValueError(
-                f"{role} selects {path!r}, a container that is never called; select its children"
-            )
+    if idle := sorted(path for path in paths if not snapshot.submodules[snapshot.numbers[path]].is_called):
+        raise ValueError(f"{role} selects {idle[0]!r}, a container that is never called; select its children")
     return frozenset(snapshot.numbers[path] for path in paths if paths.isdisjoint(ancestors(path)))

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from purescale.comm.scope import refuse
-from purescale.modules.naming import by_path, named_modules
+from purescale.modules.attributes import Place
+from purescale.modules.naming import by_path
 from purescale.modules.private import TORCHS_OWN
-from purescale.modules.snapshot import Place, Snapshot, is_flat
+from purescale.modules.snapshot import Snapshot
+from purescale.modules.state import is_flat
 from purescale.trees.private import BUFFERS, keywords_of
 from purescale.trees.templates import Opaque
 
@@ -30,16 +32,15 @@ class _Seen(NamedTuple):
 class Original(Opaque):
     """It keeps neither the module nor its weights alive."""
 
-    def __init__(self, module: nn.Module | None) -> None:
-        self._references = [] if module is None else list(map(weakref.ref, named_modules(module).values()))
+    def __init__(self, parts: Iterable[nn.Module] = ()) -> None:
+        self._references = list(map(weakref.ref, parts))
         self._seen: _Seen | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Original, (None,)
+        return Original, ()
 
     def _modules(self) -> list[Any]:
-        is_alive = self._references and self._references[0]() is not None
-        modules = list(map(weakref.ref.__call__, self._references)) if is_alive else []
+        modules = list(map(weakref.ref.__call__, self._references))
         return [] if None in modules else modules
 
     def changed_settings(self, snapshot: Snapshot) -> dict[Place, Any]:
@@ -53,29 +54,25 @@ class Original(Opaque):
         flat = [{k: v for k, v in state.items() if k not in TORCHS_OWN and is_flat(v)} for state in states]
         containers = [x for own in flat for x in own.values() if isinstance(x, list | dict | set)]
         others = [
-            [id(x) for x in (*state.values(), *state[BUFFERS].values()) if not is_flat(x)]
-            + [state["training"]]
-            for state in states
+            [x["training"], *(id(v) for v in (*x.values(), *x[BUFFERS].values()) if not is_flat(v))]
+            for x in states
         ]
-        now = _Seen(_identities(states, containers), containers, [_copied(own) for own in flat], others)
-        self._seen, changes = now, {}
-        for number, (before, after) in enumerate(
-            zip(seen.settings if seen else (), now.settings, strict=False)
-        ):
-            if seen and before != after and seen.others[number] == others[number]:
-                start = snapshot.submodules[number].attributes
-                for name in (name for name, value in after.items() if before.get(name) != value):
-                    is_back = name in start and name in before and after[name] == start[name]
-                    changes[number, name] = before[name] if is_back else after[name]
+        settings = [{name: copy.copy(value) for name, value in own.items()} for own in flat]
+        self._seen, changes = _Seen(_identities(states, containers), containers, settings, others), {}
+        for number, before in enumerate(seen.settings if seen else ()):
+            start = snapshot.submodules[number].attributes
+            for name, value in (
+                settings[number].items() if seen and seen.others[number] == others[number] else ()
+            ):
+                if before.get(name) != value:
+                    is_back = name in start and name in before and value == start[name]
+                    changes[number, name] = before[name] if is_back else value
         return changes
 
     def names(self) -> dict[int, str]:
         """Its weights' names, by their identities."""
-        return {
-            id(x): name
-            for root in self._modules()[:1]
-            for name, x in by_path(root.named_parameters()).items()
-        }
+        weights = by_path(modules[0].named_parameters()) if (modules := self._modules()) else {}
+        return {id(x): name for name, x in weights.items()}
 
     def guard(self, given: Iterable[Tensor]) -> TorchFunctionMode | None:
         """A mode that refuses to compute with its weights."""
@@ -89,10 +86,6 @@ def _identities(states: list[dict[str, Any]], containers: list[Any]) -> list[int
     return list(map(id, gc.get_referents(*states, *containers)))
 
 
-def _copied(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy.copy(value) for name, value in settings.items()}
-
-
 class _Guard(TorchFunctionMode):
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
@@ -103,7 +96,7 @@ class _Guard(TorchFunctionMode):
             with self:
                 return func.__wrapped__(*args, **kwargs or {})
         result = func(*args, **keywords_of(func, kwargs))
-        if not torch.compiler.is_compiling() and (type(result) is tuple or isinstance(result, Tensor)):
+        if not torch.compiler.is_dynamo_compiling() and (type(result) is tuple or isinstance(result, Tensor)):
             given = (*args, *(kwargs or {}).values())
             for x in chain(given, *(x for x in given if type(x) in (list, tuple))):
                 if id(x) in self._names:

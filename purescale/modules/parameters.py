@@ -25,9 +25,8 @@ class ParameterSpec(NamedTuple):
     @classmethod
     def of(cls, parameter: Tensor) -> "ParameterSpec":
         is_plain = parameter.layout != torch.strided or parameter.is_contiguous()
-        own = (
-            parameter._cell.cls if isinstance(parameter, Weight) else type(parameter)
-        )  # As in a bound module.
+        # A module from `apply.bind` has Weights.
+        own = parameter._cell.cls if isinstance(parameter, Weight) else type(parameter)
         kind = own if own and issubclass(own, nn.Parameter) else nn.Parameter
         return cls(kind, parameter.requires_grad, None if is_plain else parameter.dim_order())
 

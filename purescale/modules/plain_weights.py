@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from purescale.comm.scope import refuse
 from purescale.modules.lazy import UnitWeight
-from purescale.modules.tables import LazyTable, RoundedTable
+from purescale.modules.tables import LazyTable
 from purescale.modules.weights import Weight, attributes_of, value_of
 from purescale.modules.writes import WROTE_WEIGHT, require_unchanged
 from purescale.spmd.tensor import local_of, with_local
@@ -36,9 +37,10 @@ class PlainWeights:
         }
         self._wholes = {id(weight): value_of(weight) for weight in self._weights.values()}
         self._values = {key: local_of(x) for key, x in self._wholes.items()}
-        self._lazy = [x for x in self._values.values() if isinstance(x, UnitWeight)]
-        self._units = dict.fromkeys(x.place()[0] for x in self._lazy)
-        self.was_written = False
+        self._lazy = {key: x for key, x in self._values.items() if isinstance(x, UnitWeight)}
+        self._units = dict.fromkeys(x.place()[0] for x in self._lazy.values())
+        self.is_split = any(map(is_not, self._wholes.values(), self._values.values()))
+        self.is_training, self.was_written = module.training, False
 
     @property
     def spans_units(self) -> bool:
@@ -60,25 +62,28 @@ class PlainWeights:
                     table.arrive()
             plain = dict(zip(self._values, _as_plain(*self._values.values()), strict=True))
             if self._lazy and torch.is_grad_enabled():
-                sources = {
-                    _storage_of(plain[key]): x for key, x in self._values.items() if isinstance(x, UnitWeight)
-                }
+                sources = {_storage_of(plain[key]): x for key, x in self._lazy.items()}
                 hooks = current_saved_tensor_hooks() or (_keep, _kept)
                 stack.enter_context(saved_tensors_hooks(partial(_pack, sources, *hooks), _unpack))
+            # A `Weight` would copy on a write, but here nothing sees one through `.data`.
             before = {key: x.detach().clone() for key, x in plain.items()} if may_write else {}
             shown = {key: with_local(self._wholes[key], x) for key, x in plain.items()}
             for weight in self._weights.values():
                 if isinstance(weight, Weight):
                     vars(shown[id(weight)]).update(attributes_of(weight))
+            lent = {}
             for path, table in self._tables.items():
-                cls = RoundedTable if getattr(table, "is_rounded", False) else dict
-                self._states[path][PARAMETERS] = cls(
-                    (name, shown.get(id(x), x)) for name, x in dict.items(table)
-                )
-                stack.callback(self._states[path].__setitem__, PARAMETERS, table)
-            yield
-            is_replaced = may_write and self._keep_replacements(shown)
-        self.was_written = is_replaced or any(map(write_count, plain.values()))
+                lent[path] = {name: shown.get(id(x), x) for name, x in dict.items(table)}
+                self._states[path][PARAMETERS] = getattr(table, "filled_class", type(table))(lent[path])
+            try:
+                yield
+            finally:
+                for path, table in self._tables.items():
+                    for name, x in dict.items(self._states[path][PARAMETERS]):
+                        if x is not lent[path].get(name):  # The module set it, and the call will look here.
+                            table[name] = x
+                    self._states[path][PARAMETERS] = table
+        self.was_written = any(map(write_count, plain.values()))
         for path, weight in self._weights.items() if may_write or self.was_written else ():
             problem, after = WROTE_WEIGHT.format(join(owner, path)), plain[id(weight)]
             if may_write:
@@ -87,18 +92,6 @@ class PlainWeights:
                 require_unchanged(before[id(weight)], changed, problem, may_wait=not self.was_written)
             elif write_count(after):
                 refuse(problem)
-
-    def _keep_replacements(self, plain: Mapping[int, Tensor]) -> bool:
-        """Whether the module set any parameter. It goes into the module's own table, where the call looks."""
-        replacements = [
-            (table, name, x)
-            for path, table in self._tables.items()
-            for name, x in dict.items(self._states[path][PARAMETERS])
-            if x is not plain.get(id(own := dict.get(table, name)), own)
-        ]
-        for table, name, x in replacements:
-            table[name] = x
-        return bool(replacements)
 
 
 class _AsPlain(torch.autograd.Function):
@@ -121,17 +114,11 @@ def _as_plain(*weights: Tensor) -> tuple[Tensor, ...]:
 
 
 def _storage_of(x: Tensor) -> object:
-    return (
-        (x.untyped_storage().data_ptr(), x.dtype) if type(x) is Tensor and x.layout == torch.strided else None
-    )
+    has_storage = type(x) is Tensor and x.layout == torch.strided
+    return (x.untyped_storage().data_ptr(), x.dtype) if has_storage else None
 
 
-def _pack(
-    sources: Mapping[object, UnitWeight],
-    pack: Callable[[Tensor], Any],
-    unpack: Callable[[Any], Tensor],
-    x: Tensor,
-) -> Callable[[], Tensor]:
+def _pack(sources: Mapping[object, UnitWeight], pack: Any, unpack: Any, x: Tensor) -> Callable[[], Tensor]:
     """A view of a gathered unit would keep it, so only its place is saved."""
     if (weight := sources.get(_storage_of(x))) is not None:
         return partial(_view_of, weight, x.shape, x.stride(), x.storage_offset())

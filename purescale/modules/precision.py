@@ -5,23 +5,20 @@ from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor, nn
 
 from purescale.modules.autocast import mixed_precision, widened
 from purescale.modules.cloner import Clone, wrap_forward
-from purescale.modules.private import own_buffers
 from purescale.modules.tables import rounded
+from purescale.trees.outline import tensors_in
 from purescale.trees.params import Precision
-from purescale.trees.private import PARAMETERS
+from purescale.trees.private import BUFFERS, PARAMETERS
 from purescale.trees.templates import Survey
 
 
 def for_inputs(precision: Precision | None, inputs: Any) -> Precision | None:
-    if precision and any(
-        isinstance(x, Tensor) and x.dtype == torch.float64 for x in optree.tree_leaves(inputs)
-    ):
+    if precision and any(x.dtype == torch.float64 for x in tensors_in(inputs)):
         return replace(precision, has_float64_inputs=True)
     return precision
 
@@ -58,7 +55,7 @@ def _under_autocast(precision: Precision, device: torch.device, work: Callable[[
 
 def _widen_statistics(module: nn.Module) -> None:
     """`param_dtype` may have widened a 16-bit norm, whose kernel takes one type. Stand-ins have no values."""
-    buffers = own_buffers(module)
+    buffers = vars(module)[BUFFERS]
     buffers.update({name: widened(x) for name, x in buffers.items() if type(x) is Tensor})
 
 
@@ -80,8 +77,7 @@ def _cast_inputs(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> An
 def _cast(dtype: torch.dtype, value: Any) -> Any:
     if not _is_container(value):
         return value.to(dtype) if _is_other_float(dtype, value) else value
-    survey = Survey(value, partial(_is_other_float, dtype), opens=_is_container)
-    return survey.template().fill([x.to(dtype) for x in survey.holes])
+    return Survey(value, partial(_is_other_float, dtype), opens=_is_container).map(lambda x: x.to(dtype))
 
 
 def _is_container(value: Any) -> bool:

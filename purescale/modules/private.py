@@ -4,7 +4,6 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from purescale.trees.split_value import SplitValue
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 STATE_DICT_HOOKS = frozenset(name for name in vars(nn.Module()) if "state_dict" in name)
 COMPILED_CALL = "_compiled_call_impl"
+VIEW_BASE = "_base"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 # An RNN makes these again whenever a weight is another tensor, as under weight norm.
@@ -46,11 +46,6 @@ def register_outputs(models: list[nn.Module]) -> None:
         dict.setdefault(registry, str(type(model)), getattr(model, RECORDED_OUTPUTS))
 
 
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's live table of buffers, those set to None included."""
-    return module._buffers
-
-
 def in_fake_mode() -> bool:
     """Whether new tensors are fake, with no values. torch has no public test for that mode."""
     return type(torch.empty(0)) is not Tensor
@@ -70,11 +65,7 @@ def saved_tensor_hooks_allowed() -> bool:
 def keep_until_backward_ends(value: object) -> None:
     """Autograd has joined its streams by then. Only its engine can tell when that is."""
     if torch._C._current_graph_task_id() != -1:
-        torch.autograd.Variable._execution_engine.queue_callback(partial(_hold, value))
-
-
-def _hold(value: object) -> None:
-    pass
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
 
 
 def is_view_of(result: Tensor, source: Tensor) -> bool:
@@ -121,6 +112,11 @@ def unwrapped(module: Any) -> Any:
 def is_compiler_running() -> bool:
     """Whether this thread is in the compiler, which calls objects' methods as it looks at them."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def is_compiling_here() -> bool:
+    """`torch.compiler.is_compiling` is also true while another thread compiles."""
+    return torch.compiler.is_dynamo_compiling() or is_compiler_running()
 
 
 def outside_compiler_modes() -> AbstractContextManager[object]:
@@ -191,13 +187,10 @@ def _break_graph_if(context: Any) -> None:
     def example(node: Any) -> Any:
         return node.meta.get("example_value")
 
-    calls = [
-        (
-            getattr(Tensor, x.target, None) if x.op == "call_method" else x.target,
-            *map_arg((x.args, x.kwargs), example),
-        )
-        for x in context.graph().nodes
-    ]
+    calls = []
+    for node in context.graph().nodes:
+        func = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+        calls.append((func, map_arg(node.args, example), map_arg(node.kwargs, example)))
     tensors = [example(proxy.node) for proxy in context.get_local("tensors").as_proxy()]
     if context.get_local("test").as_python_constant()(calls, tensors):
         context.graph_break("the module writes to a weight or a buffer")

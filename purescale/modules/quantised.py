@@ -1,18 +1,16 @@
 """Quantised weights. bitsandbytes' 4-bit layers work, as QLoRA needs; other kinds are refused by name."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from torch import nn
 
-from purescale.modules.cloner import Clone, Transform
-from purescale.modules.naming import named_modules
+from purescale.modules.cloner import SetAttributes, Transform
 
 _PACKAGES = ("bitsandbytes", "optimum", "torchao")
 _REPACKS = "support_avx512bf16_for_cpu"
 
 
-def transforms_for(module: nn.Module) -> Iterator[Transform]:
+def transforms_for(module: nn.Module, parts: list[nn.Module]) -> Iterator[Transform]:
     found = [
         (name, type(x).__name__)
         for name, x in module.named_parameters()
@@ -26,13 +24,6 @@ def transforms_for(module: nn.Module) -> Iterator[Transform]:
             f"{found[0][0]!r} is quantised ({found[0][1]}), and would be wrong once sharded or cast. "
             "Load the model unquantised, or in 4 bits with BitsAndBytesConfig(load_in_4bit=True)"
         )
-    if layers := [
-        number for number, part in enumerate(named_modules(module).values()) if vars(part).get(_REPACKS)
-    ]:
-        yield partial(_keep_packing, layers)
-
-
-def _keep_packing(layers: list[int], clone: Clone) -> None:
-    """In evaluation on some CPUs, a layer would repack its weight, and the scales that all clones share."""
-    for number in layers:
-        vars(clone.modules[number])[_REPACKS] = False
+    # In evaluation on some CPUs, a layer would repack its weight, and the scales that all clones share.
+    if layers := [number for number, part in enumerate(parts) if vars(part).get(_REPACKS)]:
+        yield SetAttributes({(number, _REPACKS): False for number in layers})

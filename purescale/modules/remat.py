@@ -1,6 +1,5 @@
 """Activation checkpointing: recomputing activations in backward, in place of keeping them."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
@@ -12,18 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from purescale.modules.cloner import Clone, wrap_forward
 from purescale.modules.empty_batches import allowing_no_rows
-from purescale.modules.private import (
-    in_forward_mode,
-    keep_until_backward_ends,
-    own_buffers,
-    saved_tensor_hooks_allowed,
-)
+from purescale.modules.private import in_forward_mode, keep_until_backward_ends, saved_tensor_hooks_allowed
 from purescale.modules.remat_func import recompute_transformed
-from purescale.modules.replaying import Replay, modules_run_by_name, survey_arguments, watching_calls
+from purescale.modules.replaying import Replay, modules_run_by_name, watching_calls
 from purescale.modules.selective import KeptResults, Policy, checked_policy, selective_contexts
-from purescale.modules.snapshot import SMALL, copy_of_attributes
+from purescale.modules.state import CONTAINERS, SMALL, survey_arguments
 from purescale.spmd.tensor import forget_gathered
-from purescale.trees.private import is_transformed, never_compile, write_count
+from purescale.trees.private import BUFFERS, is_transformed, never_compile, write_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -67,9 +61,7 @@ def recompute_modules(numbers: Iterable[int], policy: Policy, clone: Clone) -> N
         wrap_forward(clone.modules[number], partial(recompute, policy))
 
 
-def recompute(
-    policy: Policy, module: nn.Module | None, fn: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
+def recompute(policy: Policy, module: nn.Module | None, fn: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return _in_graph(policy, fn, args, kwargs)
     if not torch.is_grad_enabled() or in_forward_mode():
@@ -80,7 +72,7 @@ def recompute(
     survey = survey_arguments(args, kwargs)
     template, tensors = survey.template(), survey.holes
     first_arguments = [(args, kwargs)]
-    buffers, draws = _BufferHistory(), Replay(torch.device("cpu"))  # torch replays the devices' generators.
+    state, draws = _Rewinder(), Replay(torch.device("cpu"))  # torch replays the devices' generators.
     draws.note(fn, args, kwargs)
     owners = [module] if module is not None else list(modules_run_by_name(fn, [*args, *kwargs.values()]))
 
@@ -89,13 +81,13 @@ def recompute(
     def run(*values: Tensor) -> Any:
         if first_arguments:
             args, kwargs = first_arguments.pop()
-            with buffers.recording(owners, draws, watch_calls=module is None), kept or nullcontext():
+            with state.recording(owners, draws, watch_calls=module is None), kept or nullcontext():
                 result = fn(*args, **kwargs)
             draws.require_none_new()
             forget_gathered(tensors)
             return result
-        args, kwargs = template.fill(values[: len(values) - 1])
-        with buffers.rewound(), draws.again(), allowing_no_rows(), kept.again() if kept else nullcontext():
+        args, kwargs = template.fill(values[:-1])
+        with state.rewound(), draws.again(), allowing_no_rows(), kept.again() if kept else nullcontext():
             return fn(*args, **kwargs)
 
     return checkpoint(_with_torchscript, run, *tensors, _device_hint(tensors), use_reentrant=False)
@@ -122,62 +114,67 @@ def _device_hint(tensors: list[Tensor]) -> Tensor | None:
     return None
 
 
-class _BufferHistory:
+class _Rewinder:
     """The buffers of the modules that a function ran, and a clone's attributes, as they were before."""
 
     def __init__(self) -> None:
-        self._before: list[tuple[weakref.ref[nn.Module], str, Tensor | None]] = []
-        self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
+        self._buffers: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._containers: list[tuple[Any, Any]] = []
 
     @contextmanager
     def recording(self, owners: list[nn.Module], draws: Replay, *, watch_calls: bool) -> Iterator[None]:
-        seen: dict[int, nn.Module] = {}
-        notes: list[tuple[nn.Module, str, Tensor | None, int, Tensor | None]] = []
+        seen: dict[int, dict[str, Any]] = {}
+        large: list[tuple[dict[str, Any], str, Tensor, int]] = []
 
         def note(root: nn.Module) -> None:
-            if id(root) in seen:
+            if id(vars(root)) in seen:
                 return
-            for module in root.modules():
-                if id(module) not in seen:
-                    seen[id(module)] = module
-                    for name, buffer in own_buffers(module).items():
-                        count = 0 if buffer is None else write_count(buffer)
-                        notes.append((module, name, buffer, count, _copy(buffer)))
-            draws.note(*root.modules())
+            for state in map(vars, modules := list(root.modules())):
+                if id(state) not in seen and (table := state[BUFFERS]):
+                    self._buffers.append((table, copies := _copies(table)))
+                    large.extend((copies, k, x, write_count(x)) for k, x in table.items() if _is_large(x))
+                seen[id(state)] = state
+            draws.note(*modules)
 
         for owner in owners:
             note(owner)
         if not watch_calls:  # A parent may set them for one call, as diffusers does LoRA's scale.
-            self._attributes = [(module, copy_of_attributes(vars(module))) for module in seen.values()]
+            own = {id(x): x for state in seen.values() for x in state.values() if type(x) in CONTAINERS}
+            self._containers = [(x, x.copy()) for x in (seen | own).values()]
         with watching_calls(note) if watch_calls else nullcontext():
             yield
-        for module, name, buffer, count, copy in notes:
-            is_large_constant = buffer is not None and buffer.numel() > SMALL and write_count(buffer) == count
-            self._before.append((weakref.ref(module), name, buffer if is_large_constant else copy))
+        for copies, name, buffer, count in large:
+            if write_count(buffer) == count:  # A constant needs no copy.
+                copies[name] = buffer
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        present, attributes = [], [(module, vars(module)) for module, _ in self._attributes]
+        buffers = [(table, _copies(before)) for table, before in self._buffers]
+        # Like the buffers that they stand for, copies must outlive their use on any stream.
+        keep_until_backward_ends((self._buffers, buffers))
+        present = _swap([*self._containers, *buffers])
         try:
-            for part, earlier in self._attributes:
-                object.__setattr__(part, "__dict__", copy_of_attributes(earlier))
-            for reference, name, before in self._before:
-                if (module := reference()) is not None:
-                    table = own_buffers(module)
-                    present.append((table, name, table[name]))
-                    table[name] = _copy(before)
-            # Like the buffers that they stand for, copies must outlive their use on any stream.
-            keep_until_backward_ends([self._before, *(table[name] for table, name, _ in present)])
             yield
         finally:
-            for table, name, buffer in present:
-                table[name] = buffer
-            for part, state in attributes:
-                object.__setattr__(part, "__dict__", state)
+            _swap(present[::-1])
 
 
-def _copy(buffer: Tensor | None) -> Tensor | None:
-    return None if buffer is None else buffer.clone()
+def _copies(table: dict[str, Any]) -> dict[str, Any]:
+    return {name: None if buffer is None else buffer.clone() for name, buffer in table.items()}
+
+
+def _is_large(buffer: Tensor | None) -> bool:
+    return buffer is not None and buffer.numel() > SMALL
+
+
+def _swap(contents: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Give each container these contents, and return its own. In place, since others may refer to it."""
+    own = []
+    for container, items in contents:
+        own.append((container, container.copy()))
+        container.clear()
+        (container.extend if type(container) is list else container.update)(items)
+    return own
 
 
 def unoptimised(work: Callable[[], Any]) -> Any:

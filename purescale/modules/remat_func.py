@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from purescale.modules.private import in_forward_mode, is_cache, own_buffers
-from purescale.modules.replaying import Replay, survey_arguments, watching_calls
+from purescale.modules.private import in_forward_mode, is_cache
+from purescale.modules.replaying import Replay, watching_calls
+from purescale.modules.state import CONTAINERS, survey_arguments
 from purescale.modules.weights import Weight, as_parameter, attributes_of, value_of
+from purescale.trees.private import BUFFERS
 from purescale.trees.templates import Survey, Template
 
 Flat = Callable[..., tuple[Tensor, ...]]
@@ -20,26 +22,14 @@ def recompute_transformed(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any
     """`fn(*args, **kwargs)`, as one operation whose inputs are all the tensors that the call can reach."""
     if any(map(is_cache, (*args, *kwargs.values()))):
         return fn(*args, **kwargs)  # What the call appends to it must reach the caller.
-    modules: list[nn.Module] = []
-
-    def is_tensor(value: object) -> bool:
-        if isinstance(value, nn.Module):
-            modules.append(value)
-        return isinstance(value, Tensor)
-
-    Survey((fn, args, kwargs), is_tensor)
-    tables = [table for table in map(own_buffers, modules) if table]
-    survey = Survey((fn, args, kwargs, tables), lambda x: isinstance(x, Tensor))
-    tensors = survey.holes
-    buffers = {id(buffer) for table in tables for buffer in table.values()}
+    modules = [x for x in Survey((fn, args, kwargs)).reached.values() if isinstance(x, nn.Module)]
+    tables = [table for module in modules if (table := vars(module)[BUFFERS])]
+    survey = Survey(everything := (fn, args, kwargs, tables))
+    tensors, buffers = survey.holes, {id(buffer) for table in tables for buffer in table.values()}
     written = [at for at, tensor in enumerate(tensors) if id(tensor) in buffers]
     is_argument = survey_arguments(args, kwargs).is_rebuilt
-    settings = {id(x) for m in modules for x in vars(m).values() if isinstance(x, dict | list | set)}
-    as_they_are = Survey(
-        (fn, args, kwargs, tables),
-        lambda x: isinstance(x, Tensor),
-        is_copied=lambda x: is_argument(x) or id(x) in settings,
-    )
+    settings = {id(x) for module in modules for x in vars(module).values() if isinstance(x, CONTAINERS)}
+    as_they_are = Survey(everything, is_copied=lambda x: is_argument(x) or id(x) in settings)
     call = _FlatCall(survey.template(), as_they_are.template(), written, tensors)
     call.draws.note(fn, args, kwargs, *modules)
     before = [tensor.clone() if id(tensor) in buffers else value_of(tensor) for tensor in tensors]
@@ -65,16 +55,11 @@ def _like(tensors: list[Tensor]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
             twins[place] = as_parameter(twins[place], cls, requires_grad)
         for place, (*_, attributes) in forms.items():
             for name, x in attributes.items():
-                vars(twins[place])[name] = (
-                    twins[places[id(x)]] if isinstance(x, Tensor) and id(x) in places else x
-                )
+                is_input = isinstance(x, Tensor) and id(x) in places
+                vars(twins[place])[name] = twins[places[id(x)]] if is_input else x
         return twins
 
     return make
-
-
-def _device_of(tensors: Sequence[Tensor]) -> torch.device:
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
 class _FlatCall:
@@ -83,9 +68,9 @@ class _FlatCall:
     result: Template
 
     def __init__(self, first: Template, again: Template, buffers: list[int], tensors: list[Tensor]) -> None:
-        device, self._as_given = _device_of(tensors), _like(tensors)
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
         self._first, self._again, self._buffers = first, again, buffers
-        self.draws = Replay(device)
+        self.draws, self._as_given = Replay(device), _like(tensors)
         self._autocasts = [
             partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", device.type}
@@ -126,7 +111,7 @@ class _FlatCall:
             {name: buffer for name, buffer in table.items() if buffer is not old.get(name)}
             for table, old in zip(tables, before, strict=True)
         ]
-        return Survey((result, assigned), lambda value: isinstance(value, Tensor))
+        return Survey((result, assigned))
 
 
 class _Recompute(torch.autograd.Function):

@@ -1,11 +1,10 @@
-"""What a function finds when it runs again: its generators and arguments, as they were the first time."""
+"""The generators and modules that a function can reach, so that it can run again as it did the first time."""
 
 import gc
 import random
 import sys
 import threading
-from argparse import Namespace
-from collections import ChainMap, UserDict, UserList, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
@@ -18,22 +17,14 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from purescale.modules.private import FORWARD_HOOKS, FORWARD_PRE_HOOKS, is_cache
+from purescale.modules.private import FORWARD_HOOKS, FORWARD_PRE_HOOKS
+from purescale.modules.state import GENERATORS, LONG, is_installed, is_users
 from purescale.trees.generators import ambient_generators, forked, of_torch
 from purescale.trees.private import CHILDREN
-from purescale.trees.templates import ATOMS, WRITABLE_ARRAYS, Opaque, Survey, names_in
+from purescale.trees.templates import ATOMS, Opaque, names_in
 
-_GENERATORS = (
-    torch.Generator,
-    random.Random,
-    np.random.Generator,
-    np.random.BitGenerator,
-    np.random.RandomState,
-)
-_LONG = 4096
-"""A container with more items holds data, and is not looked through at every call."""
 _PLAIN_HOLDERS = ("_thread", "argparse", "builtins", "collections", "functools", "types")
-_LIBRARIES = frozenset({"numpy", "purescale", "torch", "transformers", *sys.stdlib_module_names})
+_DEAD_ENDS = (Tensor, np.ndarray, ModuleType, CodeType, Opaque, random.SystemRandom)
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {FORWARD_HOOKS, FORWARD_PRE_HOOKS}
 
 
@@ -42,26 +33,27 @@ class Replay:
 
     def __init__(self, device: torch.device) -> None:
         self._states = [(x, x.get_state()) for x in ambient_generators(device)]
-        self._generators: dict[int, object] = {}
+        self._generators: set[object] = set()
         self._roots: list[Any] = []
 
     def note(self, *roots: Any) -> None:
         """Keep the states of the generators that these refer to. A module does not lead to its children."""
         self._roots += roots
-        for generator in _generators_behind(roots):
-            if id(generator) not in self._generators:
-                self._generators[id(generator)] = generator
-                self._states.append((own := _accessors(generator), own.get_state()))
+        for generator in self._unknown_behind(roots):
+            self._generators.add(generator)
+            self._states.append((own := _accessors(generator), own.get_state()))
 
     def require_none_new(self) -> None:
         """Call it after the first run. The state that a new generator started from is not known."""
         roots, self._roots = self._roots, []
-        for generator in _generators_behind(roots):
-            if id(generator) not in self._generators:
-                raise ValueError(
-                    f"a recomputed function made a {type(generator).__name__} and kept it, so its draws "
-                    "cannot be repeated. Make the generator before the call, or keep it in a local variable"
-                )
+        if new := self._unknown_behind(roots):
+            raise ValueError(
+                f"a recomputed function made a {type(new[0]).__name__} and kept it, so its draws "
+                "cannot be repeated. Make the generator before the call, or keep it in a local variable"
+            )
+
+    def _unknown_behind(self, roots: Iterable[Any]) -> list[Any]:
+        return [x for x in _behind(roots) if issubclass(type(x), GENERATORS) and x not in self._generators]
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -88,7 +80,7 @@ def modules_run_by_name(fn: Any, arguments: Iterable[Any]) -> Iterator[nn.Module
     if isinstance(owner := getattr(getattr(fn, "func", fn), "__self__", None), nn.Module):
         yield owner
     reached = list(_behind([fn, *arguments], enters_modules=False))
-    functions = (x for x in reached if type(x) is FunctionType and (x is fn or _is_users(x.__module__)))
+    functions = (x for x in reached if type(x) is FunctionType and (x is fn or is_users(x.__module__)))
     names = frozenset().union(*(_names(x.__code__) for x in functions))
     for root in reached:
         # `self.layers[i](x)` names only a child, and must not cost a walk over the whole model.
@@ -102,45 +94,18 @@ def _methods(cls: Any) -> frozenset[str]:
     return frozenset(["forward", *(k for b in bases for k, v in vars(b).items() if type(v) is FunctionType)])
 
 
-def survey_arguments(args: Any, kwargs: Any) -> Survey:
-    """Its template gives them as they are now, whatever the function or its caller writes to them later."""
-
-    def may_change(value: Any) -> bool:
-        return type(value) in WRITABLE_ARRAYS or is_state(value)
-
-    return Survey((args, kwargs), lambda x: isinstance(x, Tensor), opens=may_change, is_copied=may_change)
-
-
-def is_state(value: Any) -> bool:
-    cls = type(value)
-    if cls in (tuple, list, dict) or is_cache(value):
-        return True
-    if callable(value) or hasattr(cls, "__del__") or isinstance(value, _GENERATORS):
-        return False
-    if isinstance(value, (list, dict, set, deque, ChainMap, UserDict, UserList, Namespace, SimpleNamespace)):
-        return True
-    if isinstance(value, tuple):
-        return hasattr(cls, "_make")
-    parts = getattr(value, "__dict__", {}).values()
-    return _is_users(cls.__module__) and all(len(x) <= _LONG for x in parts if isinstance(x, list | dict))
-
-
-def _is_users(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0] not in _LIBRARIES
-
-
 def _is_searched(module_name: str | None) -> bool:
-    return _is_users(module_name) and _may_keep_generators((module_name or "").partition(".")[0])
+    return is_users(module_name) and _may_keep_generators((module_name or "").partition(".")[0])
 
 
 @cache
 def _may_keep_generators(package: str) -> bool:
     """Searching an installed package's code takes milliseconds, so it must first have a global generator."""
-    if "-packages" not in (getattr(sys.modules.get(package), "__file__", None) or ""):
+    if not is_installed(package):
         return True
     modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
     values = [value for module in modules for value in getattr(module, "__dict__", {}).values()]
-    return any(issubclass(type(value), _GENERATORS) for value in values)
+    return any(issubclass(type(value), GENERATORS) for value in values)
 
 
 def _accessors(generator: Any) -> Any:
@@ -156,11 +121,8 @@ def _accessors(generator: Any) -> Any:
     return SimpleNamespace(get_state=partial(getattr, *state), set_state=partial(setattr, *state))
 
 
-def _generators_behind(roots: Iterable[Any]) -> Iterator[Any]:
-    return (x for x in _behind(roots) if issubclass(type(x), _GENERATORS))
-
-
 def _behind(roots: Iterable[Any], *, enters_modules: bool = True) -> Iterable[Any]:
+    """Unlike a `Survey` it follows classes and globals, and is quick enough for each block's call."""
     seen: dict[int, object] = {}
     stack = list(roots)
     while stack:
@@ -175,11 +137,9 @@ def _behind(roots: Iterable[Any], *, enters_modules: bool = True) -> Iterable[An
 @lru_cache(1024)
 def _follower(cls: type) -> Callable[[Any], Iterable[Any]] | None:
     """What lists the objects that a value of this class leads to."""
-    if cls in ATOMS or issubclass(
-        cls, (Tensor, np.ndarray, ModuleType, CodeType, Opaque, random.SystemRandom)
-    ):
+    if cls in ATOMS or issubclass(cls, _DEAD_ENDS):
         return None
-    if issubclass(cls, _GENERATORS):
+    if issubclass(cls, GENERATORS):
         return lambda _: ()
     if issubclass(cls, type):
         return _in_class
@@ -188,8 +148,8 @@ def _follower(cls: type) -> Callable[[Any], Iterable[Any]] | None:
     if issubclass(cls, nn.Module):
         return _in_module
     if issubclass(cls, (list, tuple, dict, set, frozenset, deque)):
-        return lambda items: gc.get_referents(items) if 0 < len(items) <= _LONG else ()
-    is_followed = _is_users(cls.__module__) or cls.__module__ in _PLAIN_HOLDERS
+        return lambda items: gc.get_referents(items) if 0 < len(items) <= LONG else ()
+    is_followed = is_users(cls.__module__) or cls.__module__ in _PLAIN_HOLDERS
     return gc.get_referents if is_followed else None
 
 

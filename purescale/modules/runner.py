@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from purescale.comm.scope import LOSS_SCOPE, refuse
+from purescale.modules.attributes import Place
 from purescale.modules.buffers import Lender, read_buffers
-from purescale.modules.changes import NOT_KEPT, Baseline, Watch, matters, to_keep, value_at
+from purescale.modules.changes import NOT_KEPT, Baseline, Trial, Watch, to_keep, value_at
 from purescale.modules.cloner import Clone, Cloner, Tensors
 from purescale.modules.precision import for_inputs
 from purescale.modules.private import in_fake_mode
-from purescale.modules.snapshot import SMALL, Place
+from purescale.modules.state import SMALL
 from purescale.modules.weights import Weight, value_of
 from purescale.modules.writes import WROTE_WEIGHT, require_unchanged
 from purescale.trees.devices import to_device
@@ -41,6 +42,15 @@ class ModuleCall(NamedTuple):
         for wait in dict.fromkeys(self.arrivals.values()):
             wait()
 
+    def copies(self, buffers: Tensors) -> dict[str, Tensor]:
+        return {name: to_device(buffer, self.device, copy=True) for name, buffer in buffers.items()}
+
+    def clone(self, cloner: Cloner, buffers: Tensors) -> Clone:
+        """One that is complete, and has its own copy of the buffers."""
+        self.wait()
+        others = {**self.stand_ins, **self.copies(buffers)}
+        return cloner.clone(self.weights, others, self.device, self.precision)
+
 
 class Runner(Opaque):
     """Does `work(clone, inputs)` on a new clone in each call."""
@@ -49,7 +59,7 @@ class Runner(Opaque):
         """`buffers` names those that it holds, and `advice` says how its caller passes them."""
         self.cloner, self._work, self._advice = cloner, work, advice
         self._buffers = Lender({name: cloner.buffers[name] for name in buffers})
-        self._constants = Lender(cloner.snapshot.constants)
+        self._constants = Lender(cloner.snapshot.rebuilt.constants)
         self._harmless: dict[Place, int] = {}
         self._lazy = cloner.snapshot.may_be_lazy
         self._kinds: set[object] = set()
@@ -61,7 +71,7 @@ class Runner(Opaque):
     def run(self, call: ModuleCall) -> Any:
         """The result of a call that should only read the module's buffers."""
         lent, is_new = self._buffers.lend(call.device), self._is_new(call)
-        output, clone = self._run(call, lent, is_new, keeps_buffers=False)
+        output, clone = self._run(call, lent, is_new, given=None)
         after = read_buffers(clone) if self.cloner.snapshot.buffer_names else {}
         suspects = {name: lent[name] for name in self._buffers.take_back(lent, call.device, is_new)}
         for name in self.cloner.snapshot.persistent.difference(call.stand_ins):
@@ -82,8 +92,7 @@ class Runner(Opaque):
 
     def run_with_buffers(self, call: ModuleCall, buffers: Tensors) -> tuple[Any, dict[str, Tensor]]:
         """The result, and the buffers afterwards. Those that were passed stay as they are."""
-        copies = {name: to_device(buffer, call.device, copy=True) for name, buffer in buffers.items()}
-        output, clone = self._run(call, copies, self._is_new(call), keeps_buffers=True, originals=buffers)
+        output, clone = self._run(call, call.copies(buffers), self._is_new(call), given=buffers)
         after = {name: value_of(x) for name, x in read_buffers(clone).items() if name not in call.stand_ins}
         self._pass(call)
         # A checkpoint inside the module would move the clone's statistics again in backward.
@@ -96,14 +105,9 @@ class Runner(Opaque):
         self._kinds.add((call.device, torch.is_grad_enabled()))
 
     def _run(
-        self,
-        call: ModuleCall,
-        buffers: Tensors,
-        is_new: bool,
-        *,
-        keeps_buffers: bool,
-        originals: Tensors | None = None,
+        self, call: ModuleCall, buffers: Tensors, is_new: bool, given: Tensors | None
     ) -> tuple[Any, Clone]:
+        """`buffers` are copies: of those that were `given`, or else of the module's own."""
         cloner, history = self.cloner, self.cloner.history
         call = call._replace(precision=for_inputs(call.precision, call.inputs)) if call.precision else call
         constants = self._constants.lend(None)
@@ -114,16 +118,15 @@ class Runner(Opaque):
             call.wait()
         lazy = () if is_transformed() else self._lazy
         clone = cloner.clone(call.weights, others, call.device, call.precision, lazy, arrivals)
-        history.note_settings(cloner.original.changed_settings(cloner.snapshot))
-        places = [
-            place for place in list(history.left) if self._harmless.get(place) != history.settings[place]
-        ]
+        if settings := cloner.original.changed_settings(cloner.snapshot):
+            history.left.update(settings)
+            history.settings.update(settings.keys())
+        places = [x for x in list(history.left) if self._harmless.get(x) != history.settings[x]]
         watch = Watch(clone, places, call.inputs) if places else None
         # Under a mode, compiled modules would compile once more.
         guard = cloner.original.guard(call.weights.values()) if is_new and not cloner.compiled else None
-        if (scope := LOSS_SCOPE.get()) is not None and not isinstance(
-            next(iter(call.weights.values()), None), nn.Parameter
-        ):
+        is_on_original = isinstance(next(iter(call.weights.values()), None), nn.Parameter)
+        if (scope := LOSS_SCOPE.get()) is not None and not is_on_original:
             scope.originals.add(cloner.original)
         baseline = Baseline(clone)
         try:
@@ -132,15 +135,13 @@ class Runner(Opaque):
         finally:
             if watch is not None:
                 watch.running.clear()
-        self._lazy = self._lazy - {
-            number for number, table in clone.lazy_tables.items() if table.is_traced or not table.is_seen
-        }
+        self._lazy -= {n for n, table in clone.lazy_tables.items() if table.is_traced or not table.is_seen}
         self._check_weights(clone, call.weights, is_new)
         if watch is not None:
-            self._check_reads(watch, call, self._buffers.originals if originals is None else originals)
+            self._check_reads(watch, call, self._buffers.originals if given is None else given)
         written = self._constants.take_back(constants, None, is_new)
-        for place in (*baseline.changes(), *map(cloner.snapshot.holders.__getitem__, written)):
-            self._note_change(clone, place, keeps_buffers)
+        for place in (*baseline.changes(), *map(cloner.snapshot.rebuilt.holders.__getitem__, written)):
+            self._note_change(clone, place, given is not None)
         return _plain(output), clone
 
     def _check_weights(self, clone: Clone, names: Collection[str], is_new: bool) -> None:
@@ -153,9 +154,8 @@ class Runner(Opaque):
                 require_unchanged(cell.given, cell.live, WROTE_WEIGHT.format(name), may_wait=is_new)
             cell.note_toggle()
             is_left_off = cell.required_grad and not cell.requires_grad
-            if torch.is_grad_enabled() and (
-                (is_left_off and cell.is_used_on) or (name in left_off and cell.is_used_as_given)
-            ):
+            would_differ = (is_left_off and cell.is_used_on) or (name in left_off and cell.is_used_as_given)
+            if would_differ and torch.is_grad_enabled():
                 refuse(_LEFT_OFF.format(name))
             if is_left_off:
                 left_off.add(name)
@@ -163,12 +163,11 @@ class Runner(Opaque):
     def _note_change(self, clone: Clone, place: Place, keeps_buffers: bool) -> None:
         submodule, left = clone.snapshot.submodules[place[0]], self.cloner.history.left
         value, attribute = value_at(clone, place), place[1]
+        buffer = submodule.buffers.get(attribute)
         if name := submodule.parameters.get(attribute):
             if value is not clone.tensors[name]:
                 refuse(_REPLACED.format(join(submodule.path, attribute)))
-        elif attribute in submodule.buffers and (
-            keeps_buffers or submodule.buffers[attribute] in clone.snapshot.persistent
-        ):
+        elif buffer and (keeps_buffers or buffer in clone.snapshot.persistent):
             pass
         elif place not in left or type(value) in ATOMS:
             left[place] = to_keep(value)
@@ -180,16 +179,9 @@ class Runner(Opaque):
                 history.left[place] = NOT_KEPT
         if is_transformed() or call.device.type == "meta" or in_fake_mode():
             return
-
-        if watch.first_read:
-            call.wait()
-
-        def make() -> Clone:
-            copies = {name: to_device(buffer, call.device, copy=True) for name, buffer in buffers.items()}
-            return cloner.clone(call.weights, {**call.stand_ins, **copies}, call.device, call.precision)
-
+        trial = Trial(partial(call.clone, cloner, buffers), self._work, dict(history.left))
         for place, readers in watch.first_read.items():
-            if not matters(place, readers, dict(history.left), make, self._work):
+            if not trial.matters(place, readers):
                 self._harmless[place] = history.settings[place]
                 continue
             submodule = cloner.snapshot.submodules[place[0]]

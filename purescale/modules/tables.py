@@ -12,24 +12,14 @@ from purescale.modules.private import is_compiler_running
 from purescale.modules.weights import Weight
 from purescale.trees.devices import outside_inference_mode
 
-STOCK_LAYERS = (
-    nn.Linear,
-    nn.Embedding,
-    nn.LayerNorm,
-    nn.RMSNorm,
-    nn.GroupNorm,
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-)
+_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm
+STOCK_LAYERS = nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_NORMS
 _STOCK_CODE = frozenset(cls.forward.__code__ for cls in STOCK_LAYERS)
 _LOOKUP = nn.Embedding.forward.__code__
 
 
 class RoundedTable(dict[str, Any]):
     """A layer's weights. Code that turns autocast off, or reruns a layer in backward, expects float32."""
-
-    is_rounded = True
 
     def __getitem__(self, name: str) -> Any:
         return _as_expected(super().__getitem__(name))
@@ -43,6 +33,7 @@ class LazyTable(dict[str, Any]):
     Attributes:
         arrivals: They wait for the values' all-gathers.
         make: Gives the Parameter for an attribute. It is None once they are made.
+        filled_class: That of the table for which it stands: a dict, or a `RoundedTable`.
         is_bare: Whether the values lack nothing that compiled code would find on the Parameters.
         is_seen: Whether Python has looked. Compiled code reads a dict without calling its methods.
         is_traced: Whether the compiler has looked.
@@ -51,7 +42,8 @@ class LazyTable(dict[str, Any]):
 
     arrivals: tuple[Callable[[], object], ...] = ()
     make: Callable[[str], Tensor] | None
-    is_bare = is_stock = is_rounded = is_seen = is_traced = is_edited = False
+    filled_class: type = dict
+    is_bare = is_stock = is_seen = is_traced = is_edited = False
 
     def __getitem__(self, name: str) -> Any:
         # Its caller is Module.__getattr__. With a max_norm, which a parent may have set, a lookup writes.
@@ -65,7 +57,7 @@ class LazyTable(dict[str, Any]):
         else:
             self.fill()
         weight = super().__getitem__(name)
-        return _as_expected(weight) if self.is_rounded else weight
+        return weight if self.filled_class is dict else _as_expected(weight)
 
     def arrive(self) -> None:
         self.is_seen = True
@@ -88,7 +80,7 @@ class LazyTable(dict[str, Any]):
         return super().__iter__()  # So that dict(table) goes through __getitem__.
 
     def __reduce_ex__(self, _: Any) -> Any:
-        return RoundedTable if self.is_rounded else dict, (list(self.items()),)
+        return self.filled_class, (list(self.items()),)
 
 
 def _looking(name: str, edits: bool) -> Callable[..., Any]:
@@ -108,12 +100,11 @@ for _name in ("__setitem__", "__delitem__", "pop", "popitem", "clear", "update",
 
 def rounded(table: dict[str, Any]) -> dict[str, Any]:
     if isinstance(table, LazyTable):
-        table.is_rounded = True
+        table.filled_class = RoundedTable
         return table
     return RoundedTable(table)
 
 
 def _as_expected(weight: Any) -> Any:
-    return (
-        weight if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda") else widened(weight)
-    )
+    is_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return weight if is_autocast else widened(weight)

@@ -4,14 +4,14 @@ torch's own operations gather a weight as they read it. A kernel that bypasses t
 """
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.graph import Node
 
 from purescale.modules.cloner import Clone, wrap_forward
@@ -23,6 +23,7 @@ from purescale.spmd.tensor import local_of
 from purescale.trees.private import never_compile, nodes_made
 from purescale.trees.templates import Opaque, Survey
 
+Units: TypeAlias = tuple[GatheredUnit, ...]
 # As many as are held anyway: the unit in use, and the next.
 _LONE_WEIGHTS = 2
 _KEPT_PATHS = 1024
@@ -32,7 +33,7 @@ class UnitBoundaries(Opaque):
     """A transform. It does nothing unless the weights are streamed."""
 
     def __init__(self) -> None:
-        self._plain_paths: set[int] = set()
+        self._plain_paths = deque[int](maxlen=_KEPT_PATHS)
         """The sizes of the graphs that are known to have only torch's own operations."""
 
     def __call__(self, clone: Clone) -> None:
@@ -54,12 +55,8 @@ class UnitBoundaries(Opaque):
         with _running(log.outermost):
             output = work()
         log.is_open, size = False, nodes_made() - log.starts[0]
-        if size and size not in self._plain_paths:
-            outputs = Survey(output, lambda x: isinstance(x, Tensor)).holes
-            if not _hook_functions(log, [value_of(x).grad_fn for x in outputs]):
-                if len(self._plain_paths) == _KEPT_PATHS:
-                    self._plain_paths.clear()
-                self._plain_paths.add(size)
+        if size and size not in self._plain_paths and not _hook_functions(log, output):
+            self._plain_paths.append(size)
         return output
 
 
@@ -91,30 +88,23 @@ def called_in_place_of(snapshot: Snapshot, number: int) -> Iterator[int]:
 class _Log(Opaque):
     """Which units were running when autograd made each of its nodes."""
 
-    def __init__(self, outermost: tuple[GatheredUnit, ...]) -> None:
+    def __init__(self, outermost: Units) -> None:
         self.outermost, self.is_open = outermost, True
         self.starts, self.units = [nodes_made()], [outermost]
 
     def __deepcopy__(self, _: Any) -> "_Log":
         return self
 
-    def note(self, units: tuple[GatheredUnit, ...]) -> None:
+    def note(self, units: Units) -> None:
         if self.is_open:
             self.starts.append(nodes_made())
             self.units.append(units)
 
-    def units_of(self, node: Node) -> tuple[GatheredUnit, ...]:
+    def units_of(self, node: Node) -> Units:
         return self.units[bisect_right(self.starts, node_number(node)) - 1]
 
 
-def _run_unit(
-    log: _Log,
-    units: tuple[GatheredUnit, ...],
-    _: nn.Module,
-    forward: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-) -> Any:
+def _run_unit(log: _Log, units: Units, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # The compiled module around it has gathered its units.
         return forward(*args, **kwargs)
     outer = log.units[-1]
@@ -129,11 +119,11 @@ def _run_unit(
 never_compile(_run_unit)
 
 
-def _hook_functions(log: _Log, roots: Iterable[Node | None]) -> bool:
+def _hook_functions(log: _Log, output: Any) -> bool:
     """Gather before each custom Function's backward, and before its unit's, which may recompute it."""
     made = range(log.starts[0], nodes_made())
-    pending: list[tuple[Node | None, object]] = [(root, None) for root in roots]
-    units_of: dict[Node, tuple[GatheredUnit, ...]] = {}
+    pending: list[tuple[Node | None, object]] = [(value_of(x).grad_fn, None) for x in Survey(output).holes]
+    units_of: dict[Node, Units] = {}
     entrances, functions = set(), set()
     while pending:
         node, consumer = pending.pop()
@@ -153,12 +143,12 @@ def _hook_functions(log: _Log, roots: Iterable[Node | None]) -> bool:
     return bool(functions)
 
 
-def _gather(units: tuple[GatheredUnit, ...], _: object) -> None:
+def _gather(units: Units, _: object) -> None:
     with _running(units):
         pass
 
 
-def _running(units: tuple[GatheredUnit, ...]) -> AbstractContextManager[object]:
+def _running(units: Units) -> AbstractContextManager[object]:
     if len(units) == 1:
         return units[0]
     with ExitStack() as stack:

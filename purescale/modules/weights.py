@@ -5,6 +5,7 @@ A write goes to a copy, which is made only then, and which the weight and its vi
 """
 
 import copy
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -13,17 +14,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from purescale.modules import private
 from purescale.modules.autocast import IS_MIXED, widened
 from purescale.modules.cells import Cell, Memory
 from purescale.modules.lazy import UnitWeight
-from purescale.modules.private import (
-    decided_while_compiling,
-    is_called_by_parameter,
-    is_view_of,
-)
 from purescale.modules.writes import with_values
 from purescale.trees.mutation import may_write, written_by
-from purescale.trees.private import as_plain_tensors, never_compile, run_when_ready, swap_contents
+from purescale.trees.private import (
+    as_plain_tensors,
+    break_graph,
+    never_compile,
+    run_when_ready,
+    swap_contents,
+)
 from purescale.trees.split_value import whole
 from purescale.trees.strides import span_of
 
@@ -38,10 +41,10 @@ class Weight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() and private.is_compiling_here()):
             return _rule_for(func)(func, args, kwargs or {})
         if _runs_eagerly(func):
-            torch._dynamo.graph_break()
+            break_graph("the function may write to a weight")
         return func(*_traced(args), **{name: _traced(x) for name, x in (kwargs or {}).items()})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -62,7 +65,7 @@ class Weight(Tensor):
 
     def detach(self) -> Tensor:
         view = super().detach()
-        if not torch.compiler.is_compiling() and is_called_by_parameter():
+        if not torch.compiler.is_dynamo_compiling() and private.is_called_by_parameter():
             view.__class__, view._cell.cls = type(self), self._cell.cls  # type: ignore[attr-defined]
         return view
 
@@ -205,7 +208,9 @@ def _guarded(result: Any, source: Weight) -> Any:
         return source
     if isinstance(result, UnitWeight):
         result.expose()
-    return _view(result, source) if isinstance(result, Tensor) and is_view_of(result, value) else result
+    return (
+        _view(result, source) if isinstance(result, Tensor) and private.is_view_of(result, value) else result
+    )
 
 
 def _view(value: Tensor, source: Weight) -> Weight:
@@ -257,9 +262,8 @@ def _toggle(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Weight:
         _rebind(weight, cell.value.requires_grad_(flag))
     elif flag != cell.requires_grad:
         cell.requires_grad, cell.is_off = flag, not flag
-        _rebind(
-            weight, cell.live.detach().requires_grad_() if flag and not cell.live.requires_grad else cell.live
-        )
+        needs_leaf = flag and not cell.live.requires_grad
+        _rebind(weight, cell.live.detach().requires_grad_() if needs_leaf else cell.live)
     return weight
 
 
@@ -309,27 +313,29 @@ def _numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _describe(func, args, kwargs)
 
 
-_PROPERTIES: Any = Tensor
-_RULES: dict[Any, Rule] = {
-    **dict.fromkeys([Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.__len__], _describe),
-    **{getattr(Tensor, name).__get__: _describe for name in ("shape", "dtype", "device", "ndim", "_base")},
-    **dict.fromkeys([Tensor.detach, torch.detach, _PROPERTIES.data.__get__], _detach),
-    _PROPERTIES.data.__set__: _assign,
-    **dict.fromkeys([Tensor.requires_grad_, _PROPERTIES.requires_grad.__set__], _toggle),
-    **dict.fromkeys(
-        [Tensor.retain_grad, *(getattr(Tensor, x).__get__ for x in ("is_leaf", "grad", "grad_fn"))], _as_leaf
-    ),
-    **dict.fromkeys([Tensor.as_strided, torch.as_strided], _as_strided),
-    **dict.fromkeys([Tensor.numpy, Tensor.__array__], _numpy),
-    _PROPERTIES.requires_grad.__get__: _requires_grad,
-    Tensor.register_hook: _register_hook,
-    Tensor.storage_offset: _storage_offset,
+_GET = {name: x.__get__ for name, x in inspect.getmembers(Tensor, inspect.isgetsetdescriptor)}
+_SET = {name: getattr(Tensor, name).__set__ for name in ("data", "requires_grad")}
+_FUNCTIONS: dict[Rule, list[Any]] = {
+    _describe: [
+        *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.__len__),
+        *map(_GET.get, ("shape", "dtype", "device", "ndim", private.VIEW_BASE)),
+    ],
+    _detach: [Tensor.detach, torch.detach, _GET["data"]],
+    _assign: [_SET["data"]],
+    _toggle: [Tensor.requires_grad_, _SET["requires_grad"]],
+    _requires_grad: [_GET["requires_grad"]],
+    _as_leaf: [Tensor.retain_grad, _GET["is_leaf"], _GET["grad"], _GET["grad_fn"]],
+    _register_hook: [Tensor.register_hook],
+    _storage_offset: [Tensor.storage_offset],
+    _as_strided: [Tensor.as_strided, torch.as_strided],
+    _numpy: [Tensor.numpy, Tensor.__array__],
 }
+_RULES = {func: rule for rule, funcs in _FUNCTIONS.items() for func in funcs}
 
 
-@decided_while_compiling
+@private.decided_while_compiling
 def _runs_eagerly(func: Any) -> bool:
-    return may_write(func) or func in (_PROPERTIES.data.__get__, _PROPERTIES.data.__set__)
+    return may_write(func) or func in (_GET["data"], _SET["data"])
 
 
 @lru_cache(4096)

@@ -326,6 +326,38 @@ def sets_mode(m, x):
     return m.drop.eval()(m.a(x))
 
 
+class Noting(nn.Linear):
+    def forward(self, x):
+        self.notes["input"] = x
+        return super().forward(x)
+
+
+def sharing_notes(m):
+    m.a = Noting(4, 4).double()
+    m.notes = m.a.notes = {}
+
+
+@oddity(sharing_notes)
+def shared_dict(m, x):
+    return m.a(x.sin()) + m.notes.get("input", 0).cos()
+
+
+@oddity(sharing_notes, refusal="notes'")
+def shared_dict_from_last_call(m, x):
+    return m.notes.get("input", x).detach().mean() + m.a(x)
+
+
+def collecting(m):
+    m.features = features = []
+    m.a.register_forward_hook(lambda _, __, y: features.append(y))
+
+
+@oddity(collecting)
+def list_shared_with_hook(m, x):
+    m.features.clear()
+    return m.b(m.a(x)) + sum(m.features) ** 2
+
+
 @oddity(having(calls=0), refusal="calls'")
 def late_switch(m, x):
     m.calls += 1

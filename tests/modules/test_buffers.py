@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import purescale as ps
-from purescale.modules.snapshot import SMALL
+from purescale.modules.state import SMALL
 from tests.modules.helpers import perturbed
 
 

@@ -85,6 +85,11 @@ def test_each_oddity(name, zero):
     check([name, name], 2, zero=zero)
 
 
+@pytest.mark.parametrize("name", ["shared_dict", "list_shared_with_hook"])
+def test_a_shared_container_stays_shared_in_a_rerun(name):
+    check([name], 1, remat=True)
+
+
 NEED_POINTERS = ("raw_kernel", "raw_kernel_in_checkpoint")
 
 

@@ -14,8 +14,7 @@ def test_a_modules_tables_are_in_its_dict():
     assert vars(module)[CHILDREN] == {"0": module[0]}
     assert vars(module)[private.FORWARD_HOOKS] == {handle.id: print}
     assert list(vars(module[0])[PARAMETERS]) == ["weight", "bias"]
-    assert vars(module[0])[BUFFERS] is private.own_buffers(module[0])
-    assert private.own_buffers(module[0])["running_mean"] is module[0].running_mean
+    assert vars(module[0])[BUFFERS]["running_mean"] is module[0].running_mean
 
 
 def test_transforms_can_be_told_apart():

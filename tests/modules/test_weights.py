@@ -1,6 +1,7 @@
 """Writes never reach the caller, and what `apply` could not follow is refused."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -100,6 +101,27 @@ def test_an_override_of_train_takes_effect(training):
     assert_close(dict(simulate(run, 2)[0]), expected)
 
 
+def test_an_override_of_train_on_the_instance_takes_effect():
+    module = nn.Sequential(nn.Dropout(1.0))
+    module.train = lambda _: module
+    apply, params = ps.functional(module)
+    assert_close(apply.with_training(False)(params, X), module.eval()(X))
+
+
+def test_a_write_reaches_nobody_while_another_thread_compiles():
+    apply, params = ps.functional(Writer(4, 4))
+    before, errors = copy.deepcopy(params), []
+
+    def backend(graph, _):
+        with ThreadPoolExecutor() as pool:
+            errors.append(pool.submit(apply, params, X, WRITES["method"]).exception())
+        return graph.forward
+
+    torch.compile(lambda x: x + 1, backend=backend)(X)
+    assert "changed its weight" in str(errors)
+    assert_close(params, before)
+
+
 def test_a_pipeline_switches_to_evaluation_mode():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.9), nn.Linear(4, 4), nn.Dropout(0.9))
 
@@ -112,6 +134,17 @@ def test_a_pipeline_switches_to_evaluation_mode():
     before, evaluated, after = simulate(run, 2)[0]
     assert before == after != evaluated
     assert_close(evaluated, model.eval()(X).square().mean())
+
+
+@pytest.mark.parametrize("how", ["hook", "forward"])
+def test_a_cut_sequential_keeps_a_hook_or_a_forward_that_refers_to_it(how):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    if how == "hook":
+        model.register_forward_hook(lambda _, __, y: y * model[1].bias)
+    else:
+        model.forward = lambda x: 2 * nn.Sequential.forward(model, x)
+    (first, second), params = ps.split(model, at="1", example=X), ps.functional(model)[1]
+    assert_close(second.fn(params, first.fn(params, X)), model(X))
 
 
 class Tempered(nn.Linear):
