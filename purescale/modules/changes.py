@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
 from operator import is_, itemgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -44,8 +45,11 @@ class Baseline:
         for number in clone.lazy_tables:  # Each knows of its own changes.
             self._tables[len(states) + 3 * number] = {}
         self._copies = list(map(dict.copy, self._tables))
-        self._clone, self._objects = clone, [getattr(x, "__dict__", None) or x for x in clone.mutable]
-        self._contents = list(map(gc.get_referents, self._objects))
+        self._objects = [
+            vars(x) if isinstance(x, SimpleNamespace) else getattr(x, "__dict__", None) or x
+            for x in clone.mutable
+        ]
+        self._clone, self._contents = clone, list(map(gc.get_referents, self._objects))
 
     def changes(self) -> Iterator[Place]:
         count, snapshot = len(self._clone.modules), self._clone.snapshot

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from purescale.modules.snapshot import Snapshot, Submodule
 from purescale.moe import Routing, routing, run_experts
 from purescale.trees.devices import to_device
 from purescale.trees.outline import Outline
+from purescale.trees.templates import Survey
 
 _EXPERTS_ARGUMENTS = re.compile(r"self \w+ \w*(index|indices|experts) \w*weights")
 _DENSE_EXPERTS = "Llama4TextExperts"
@@ -31,7 +32,7 @@ def transforms_for(snapshot: Snapshot, outline: Outline) -> Iterator[Transform]:
     parts = list(enumerate(snapshot.submodules))
     if experts := [number for number, part in parts if _holds_experts(part, outline)]:
         yield partial(_dispatch_shares, experts, outline)
-    if models := [n for n, part in parts if "forward" not in part.attributes and _balanced_forward(part.cls)]:
+    if models := [n for n, part in parts if _balanced_forward(part.cls)]:
         yield partial(_balance_over_ranks, models)
 
 
@@ -97,8 +98,22 @@ def _choices_of_dense(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _balance_over_ranks(numbers: list[int], clone: Clone) -> None:
     if (scope := LOSS_SCOPE.get()) is not None and scope.is_cut:
         for number in numbers:
-            forward = _balanced_forward(clone.snapshot.submodules[number].cls)
-            wrap_forward(clone.modules[number], partial(_call_instead, forward))
+            cls, module = clone.snapshot.submodules[number].cls, clone.modules[number]
+            if "forward" in vars(module):
+                _rebind(module, cls.forward, _balanced_forward(cls))
+            else:
+                wrap_forward(module, partial(_call_instead, _balanced_forward(cls)))
+
+
+def _rebind(module: nn.Module, old: Any, new: Any) -> None:
+    """A patched `forward` keeps the old method in its closure, or in an attribute."""
+    functions, method = {name: x for name, x in vars(module).items() if callable(x)}, MethodType(old, module)
+    survey = Survey(
+        functions,
+        lambda x: type(x) is MethodType and x == method,
+        opens=lambda x: not isinstance(x, nn.Module),
+    )
+    vars(module).update(survey.map(lambda _: MethodType(new, module)))
 
 
 def _call_instead(forward: Any, module: nn.Module, _: object, args: Any, kwargs: Any) -> Any:

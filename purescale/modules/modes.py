@@ -8,16 +8,18 @@ from purescale.modules.cloner import Clone, Cloner, SetAttributes
 from purescale.modules.private import USE_KERNELS
 from purescale.modules.weights import Weight
 
-# transformers' own override otherwise only chooses kernels.
-_ONLY_SET_MODES = (nn.Module.__module__, "transformers.modeling_utils")
-
 
 def in_mode(cloner: Cloner, training: bool) -> Cloner:
     """Its clones are as `module.train(training)` would leave them."""
     parts = cloner.snapshot.submodules
-    if any("train" in x.attributes or x.cls.train.__module__ not in _ONLY_SET_MODES for x in parts):
+    if any("train" in part.attributes or not _only_sets_modes(part.cls.train) for part in parts):
         return cloner.then(partial(_train, training))
     return cloner.then(SetAttributes({(number, "training"): training for number in range(len(parts))}))
+
+
+def _only_sets_modes(train: object) -> bool:
+    """transformers' own override also chooses kernels, which is left out."""
+    return train is nn.Module.train or getattr(train, "__module__", None) == "transformers.modeling_utils"
 
 
 def _train(training: bool, clone: Clone) -> None:

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from purescale.modules.lazy import UnitWeight
 from purescale.modules.private import gradient_hooks
 from purescale.modules.weights import Weight, as_parameter, value_of
-from purescale.trees.strides import reordered, span_of
+from purescale.trees.strides import reordered
 
 _HOOKED_BY = "_purescale_hooked_by"
+_ORIGIN = np.zeros(1, np.uint8)
 
 
 class ParameterSpec(NamedTuple):
@@ -73,7 +75,7 @@ def require_separate_memory(module: nn.Module) -> None:
             by_storage[x.untyped_storage()].append((name, x))
     for sharers in by_storage.values():
         for (first, x), (second, y) in combinations(sharers, 2):
-            if (x.requires_grad or y.requires_grad) and _overlap(x, y):
+            if (x.requires_grad or y.requires_grad) and np.shares_memory(_bytes_of(x), _bytes_of(y)):
                 raise ValueError(
                     f"{first!r} and {second!r} share memory but are two tensors, so training would pull them "
                     "apart. Tie them by assigning the Parameter itself, as in `b.weight = a.weight`, and "
@@ -81,14 +83,7 @@ def require_separate_memory(module: nn.Module) -> None:
                 )
 
 
-def _overlap(x: Tensor, y: Tensor) -> bool:
-    spans = [
-        (z.storage_offset() * z.itemsize, (z.storage_offset() + span_of(z)) * z.itemsize) for z in (x, y)
-    ]
-    if spans[0][0] >= spans[1][1] or spans[1][0] >= spans[0][1]:
-        return False
-    if x.itemsize != y.itemsize:
-        return True
-    used = torch.zeros(max(stop for _, stop in spans) // x.itemsize, dtype=torch.bool, device="cpu")
-    used.as_strided(x.shape, x.stride(), x.storage_offset()).fill_(True)
-    return bool(used.as_strided(y.shape, y.stride(), y.storage_offset()).any())
+def _bytes_of(x: Tensor) -> Any:
+    """An array, never read, whose bytes lie in `_ORIGIN` as the tensor's do in its storage."""
+    strides = [stride * x.itemsize for stride in (int(x.storage_offset()), *x.stride())]
+    return np.lib.stride_tricks.as_strided(_ORIGIN, (2, *x.shape, x.itemsize), (*strides, 1))[1]

@@ -65,7 +65,7 @@ def saved_tensor_hooks_allowed() -> bool:
 def keep_until_backward_ends(value: object) -> None:
     """Autograd has joined its streams by then. Only its engine can tell when that is."""
     if torch._C._current_graph_task_id() != -1:
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
+        torch.autograd.Variable._execution_engine.queue_callback(lambda _=value: None)
 
 
 def is_view_of(result: Tensor, source: Tensor) -> bool:

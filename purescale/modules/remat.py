@@ -149,10 +149,11 @@ class _Rewinder:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        buffers = [(table, _copies(before)) for table, before in self._buffers]
+        present = _swap(self._containers)
+        buffers = [(table, table | _copies(before)) for table, before in self._buffers]
         # Like the buffers that they stand for, copies must outlive their use on any stream.
         keep_until_backward_ends((self._buffers, buffers))
-        present = _swap([*self._containers, *buffers])
+        present += _swap(buffers)
         try:
             yield
         finally:

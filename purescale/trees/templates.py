@@ -187,7 +187,7 @@ def _take_apart(value: Any) -> _Recipe | None:
     if cls.__module__.startswith("purescale.comm."):
         return None  # A copy of a backend would fall out of step with the other ranks.
     attributes, make = attributes_of(value), partial(blank, cls)
-    if not attributes and not isinstance(value, dict | list | deque):
+    if not attributes and not isinstance(value, dict | list | deque | types.SimpleNamespace):
         return None
     if attributes and isinstance(value, dict) and getattr(value, "__dict__", None) is value:
         attributes, make = {}, partial(_make_attribute_dict, cls)

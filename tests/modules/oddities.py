@@ -4,6 +4,7 @@ import copy
 import ctypes
 from collections import deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -373,6 +374,12 @@ class Progress:
 def nested_count(m, x):
     m.progress["run"].steps += 1
     return m.a(x) / m.progress["run"].steps
+
+
+@oddity(having(notes=SimpleNamespace()), refusal="notes'")
+def count_in_empty_namespace(m, x):
+    m.notes.steps = getattr(m.notes, "steps", 0) + 1
+    return m.a(x) / m.notes.steps
 
 
 @oddity(having(counts=np.zeros(1)), refusal="counts'")

@@ -317,6 +317,19 @@ def test_a_write_is_refused_after_an_evaluation_and_after_a_refusal(block):
     assert_close(dict(params), stack(block, 1).state_dict())
 
 
+def test_a_weight_that_a_later_call_replaces_is_refused():
+    class Late(Replacing):
+        def forward(self, x):
+            if len(x) > 2:
+                self.change()
+            return Block.forward(self, x)
+
+    apply, params = ps.functional(stack(Late, 1), compile=Late, **Counting().options(fullgraph=False))
+    apply(params, rows(2))
+    with pytest.raises(ValueError, match=r"replaced its parameter '1\.up\.bias'"):
+        apply(params, rows(3))
+
+
 def test_a_block_with_a_hook_inside_gets_its_own_graph():
     model, x = stack(count=2), rows(2)
     model[2].up.register_forward_hook(lambda _, __, y: 2 * y)

@@ -190,6 +190,20 @@ def test_a_models_own_checkpoint_moves_the_returned_statistics_once():
     assert_close(buffers, dict(oracle.named_buffers()))
 
 
+def test_a_rerun_finds_a_buffer_that_the_first_run_added():
+    class Late(nn.BatchNorm1d):
+        is_ready = False
+
+        def forward(self, x):
+            if not self.is_ready:
+                self.register_buffer("scale", torch.tensor(2.0))
+                self.is_ready = True
+            return (x * self.scale).sin()
+
+    x = torch.ones(2, requires_grad=True)
+    assert_close(torch.autograd.grad(ps.remat(Late(2))(x).sum(), x)[0], 2 * (2 * x).cos())
+
+
 def test_arguments_are_replayed_as_they_were():
     def join(features):
         return torch.cat(features).sin()
