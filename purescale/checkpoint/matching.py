@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -25,7 +26,8 @@ class Match:
     """Making one raises unless all of the tree fits. The wrappers of torch.compile in names do not count.
 
     Attributes:
-        sources: The entry for each first name in the tree that is read, and for each stored lag.
+        sources: The entry for each first name in the tree that is read.
+        lags: The stored ones, by name without wrappers.
         kept: The first names that keep the values that they have in the tree.
         unfrozen: For the path of each `Lags`, the parameters whose moments start from zero, with their names.
     """
@@ -36,16 +38,19 @@ class Match:
         self._spellings = {without_wrappers(name): name for name in stored}
         self._omitted = {without_wrappers(name): mark for name, mark in reader.manifest.omitted.items()}
         lags = {path: node for path, node in self.like.nodes if isinstance(node, Lags)}
-        absent = {name for name, claim in claims.items() if not self._stored(claim.names)}
+        present = {name: self._stored(claim.names) for name, claim in claims.items()}
+        absent = {name for name in claims if not present[name]}
         self.unfrozen = {path: self._unfrozen(path.removesuffix(LAGS), absent) for path in lags}
         zeros = {name for found in self.unfrozen.values() for names in found.values() for name in names}
         self.kept = absent - zeros if keeps else set()
         self._require_keepable(strict)
-        wanted = [claim for name, claim in claims.items() if name not in zeros and name not in self.kept]
-        lag_names = (join(path, own) for path, node in lags.items() for own in node.paths)
-        wanted += [Claim((name,), 0) for name in lag_names if self._stored([name])]
-        self.sources = {claim.names[0]: self._entry_for(claim) for claim in wanted}
-        asked = {*self._stored(self.like.names), *(x for path in lags for x in stored if is_within(x, path))}
+        wanted = (name for name in claims if name not in zeros and name not in self.kept)
+        self.sources = {name: self._entry_for(claims[name], present[name]) for name in wanted}
+        lag_names = [name for path in lags for name in stored if is_within(name, path)]
+        self.lags = {
+            without_wrappers(x): self._entry_for(Claim((x,), 0), [x]).copy_of(backend.rank) for x in lag_names
+        }
+        asked = set(chain(lag_names, *present.values()))
         if strict and (extra := _left_over(self.like, reader.manifest, asked)) is not None:
             raise self._misfit(f"it also has {extra!r}. To leave that out, pass strict=False")
 
@@ -62,7 +67,7 @@ class Match:
     def _stored(self, names: Collection[str]) -> list[str]:
         """Those that the checkpoint has, as it spells them."""
         stored = self.reader.manifest.by_name
-        found = (name if name in stored else self._spellings.get(without_wrappers(name)) for name in names)
+        found = [name if name in stored else self._spellings.get(without_wrappers(name)) for name in names]
         return [name for name in found if name is not None]
 
     def _unfrozen(self, prefix: str, absent: set[str]) -> dict[str, list[str]]:
@@ -94,10 +99,10 @@ class Match:
             if name in self.kept and isinstance(node, Tensor) and node.is_meta:
                 raise self._misfit(f"it has no {name!r}, and a meta tensor has no values to keep")
 
-    def _entry_for(self, claim: Claim) -> ManifestEntry:
+    def _entry_for(self, claim: Claim, present: list[str]) -> ManifestEntry:
         """The one that has any of a tied weight's names."""
         stored, ranks = self.reader.manifest.by_name, self.backend.size
-        if not (present := self._stored(claim.names)):
+        if not present:
             raise self._lacks(claim.names[0])
         name, entry = present[0], stored[present[0]]
         for alias in present[1:]:

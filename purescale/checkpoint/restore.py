@@ -21,7 +21,7 @@ from purescale.layout.sharded import Sharded, local_pieces
 from purescale.optim.state import COUNT, LAGS
 from purescale.trees.dry import refuse_in_dry_run
 from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree, join, tensors_in
+from purescale.trees.outline import PyTree, join, tensors_in, without_wrappers
 
 
 def restore(
@@ -123,7 +123,8 @@ class Restore:
         return tree
 
     def _read_lags(self, path: str, like: Lags) -> Lags:
-        lags = {own: self._stored[join(path, own)] for own in like.paths if join(path, own) in self._stored}
+        stored = self._match.lags
+        lags = {own: stored.get(without_wrappers(join(path, own)), 0) for own in like.paths} if stored else {}
         if unfrozen := self._match.unfrozen[path]:  # They start as in torch.optim, with a count of 0.
             name = path.removesuffix(LAGS) + COUNT
             lags |= dict.fromkeys(unfrozen, int(self._match.reader.flat(name, self._stored[name])))
