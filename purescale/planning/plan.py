@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from purescale.layout.axes import AXES, IN_MODEL_AXES, ROW_AXES, SHARD_AXES, VALUE_AXES, Mesh
+from purescale.layout.axes import IN_MODEL_AXES, ROW_AXES, SHARD_AXES, VALUE_AXES, Mesh
 from purescale.planning.cluster import Cluster
+from purescale.planning.dry_run import dry_run
 from purescale.planning.prediction import Choice, Prediction, places_for_cuts
 from purescale.planning.recording import ATTENTION
 from purescale.planning.tracing import LossFn, Trace, TracedModel
@@ -152,17 +153,10 @@ class Search(NamedTuple):
                 raise ValueError(f"{name} must be one of {', '.join(map(str, values))}, not {value!r}")
         if self.remat not in (None, "none") and not self.traced.blocks:
             raise ValueError("the model has no repeated blocks to recompute: leave remat out")
-        if self.mesh is None:
+        if (mesh := self.mesh) is None:
             return
-        for axis, size in self.mesh.items():
-            if axis not in AXES:
-                raise ValueError(f"there is no mesh axis {axis!r}: choose from {', '.join(AXES)}")
-            positive_count(f"the size of the {axis} axis", size)
-        if (ranks := math.prod(self.mesh.values())) != self.cluster.devices:
-            raise ValueError(
-                f"the mesh {self.mesh} multiplies to {ranks}, but there are {self.cluster.devices} devices"
-            )
-        if self.mesh.get("expert", 1) > 1 and not self.traced.experts:
+        dry_run(lambda backend: backend.mesh(**mesh), ranks=self.cluster.devices)  # It refuses a bad one.
+        if mesh.get("expert", 1) > 1 and not self.traced.experts:
             raise ValueError("the mesh has an expert axis, and the model has no experts to put on it")
 
     def _meshes(self) -> list[Mesh]:

@@ -86,7 +86,7 @@ def test_the_published_runs_are_predicted_within_the_stated_errors():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (f"llama {JOB} --mesh data=3", "multiplies to 3, but there are 2"),
+        (f"llama {JOB} --mesh data=3", "multiply to the 2 ranks, and {'data': 3} do not"),
         (f"llama {JOB} --mesh data", "as in pipe=4,data=2"),
         (f"llama {JOB} --mesh data=2,data=1", "each axis once"),
         (f"llama {JOB} --gpu z80", "the GPU 'z80' is not known"),

@@ -301,9 +301,9 @@ def test_when_nothing_fits_it_says_by_how_much():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"mesh": {"data": 3}}, "multiplies to 3, but there are 4"),
+        ({"mesh": {"data": 3}}, "multiply to the 4 ranks, and {'data': 3} do not"),
         ({"mesh": {"rows": 4}}, "no mesh axis 'rows'"),
-        ({"mesh": {"data": -2, "pipe": -2}}, "data axis must be at least 1"),
+        ({"mesh": {"data": -2, "pipe": -2}}, "'data' needs a size that is a positive integer"),
         ({"mesh": {"expert": 4}}, "no experts"),
         ({"mesh": {"pipe": 4}}, "at most 2 stages"),
         ({"mesh": {"data": 4}, "microbatches": 3}, "8 rows must give one to each microbatch"),
