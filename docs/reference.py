@@ -10,7 +10,7 @@ from typing import Any
 
 import purescale as ps
 from purescale.comm import Handle
-from purescale.modules import WeightFiles
+from purescale.hub.weight_files import WeightFiles
 
 PAGE = Path(__file__).with_name("api.md")
 PACKAGES = ("optim", "schedules", "pipelining", "spmd", "moe", "checkpoint", "planning", "models", "testing")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purescale.checkpoint.manifest import SAFETENSORS_TYPES
 from purescale.hub.private import USED_CONVERSIONS, transformers
-from purescale.modules.pretrained import Stored
+from purescale.hub.stored import Stored
 
 DTYPES = {name: dtype for dtype, name in SAFETENSORS_TYPES.items()}
 _Source = tuple[str, Stored]

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from purescale.hub.private import MEAN_RESIZERS, initialise, transformers
 from purescale.modules.huggingface import unfilled_token_backups
-from purescale.modules.pretrained import Init
 from purescale.modules.private import IS_INITIALISED
+from purescale.sharding.shard import Init
 from purescale.trees.generators import fold_key, seeded
 from purescale.trees.outline import Outline, ancestors
 

@@ -13,7 +13,9 @@ from purescale.files import local_path
 from purescale.hub.conversions import Converted, as_the_model_names
 from purescale.hub.initialiser import OwnInitialiser
 from purescale.hub.private import construct, never_saved
-from purescale.modules.pretrained import Init, Stored, WeightFiles, list_tensors
+from purescale.hub.stored import Stored, list_tensors
+from purescale.hub.weight_files import WeightFiles
+from purescale.sharding.shard import Init
 from purescale.trees.outline import Outline
 
 

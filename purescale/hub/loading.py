@@ -20,11 +20,13 @@ from purescale.hub.conversions import DTYPES, as_the_model_names
 from purescale.hub.edited import EditedModel
 from purescale.hub.initialiser import OwnInitialiser
 from purescale.hub.private import construct, may_be_missing, never_saved, transformers
+from purescale.hub.stored import Stored, list_tensors, read_index
+from purescale.hub.weight_files import WeightFiles
 from purescale.modules import Apply, functional
 from purescale.modules.functional import parameters_of
 from purescale.modules.huggingface import obsolete_names
-from purescale.modules.pretrained import Init, Stored, WeightFiles, list_tensors, read_index
 from purescale.sharding import shard
+from purescale.sharding.shard import Init
 from purescale.trees.outline import outline_of
 from purescale.trees.selectors import Selector, select_parameters
 

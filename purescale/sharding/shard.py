@@ -1,6 +1,6 @@
 """`shard`: from whole parameters on every rank to each rank's slices."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, cast
@@ -20,13 +20,14 @@ from purescale.layout.planning import default_bucket_bytes, plan_layout, plan_sp
 from purescale.layout.precision import as_stored
 from purescale.layout.sharded import Sharded, fill, is_sharded
 from purescale.layout.tensor_plan import TensorPlan
-from purescale.modules.pretrained import Init
 from purescale.sharding.mesh import along, axes_of, lone_backend, require_same_layout
 from purescale.trees.dry import IS_DRY, note_role
 from purescale.trees.dtypes import cast_in_range
 from purescale.trees.generators import fold_key, seeded
 from purescale.trees.outline import Outline, PyTree, outline_of
 from purescale.trees.selectors import Selector, select_parameters
+
+Init = Callable[[str, Tensor, torch.Generator], Tensor]
 
 if TYPE_CHECKING:
 

@@ -69,6 +69,14 @@ def test_ranks_may_lack_rows_and_experts_tokens(axes):
     assert_same(found[0], plain(model, model(**batch).loss), 1e-5)
 
 
+def test_a_patched_forward_runs_and_balances_over_all_ranks():
+    model, batch = case("mixtral")
+    original = model.forward
+    model.forward = lambda **inputs: original(**inputs | {"input_ids": inputs["input_ids"].flip(1)})
+    found = simulate(sharded, model, batch, {"data": 2})
+    assert_same(found[0], plain(model, model(**batch).loss), 1e-5)
+
+
 def test_microbatches_need_their_own_balancing_loss():
     model, batch = case("mixtral")
     batch = {"input_ids": batch["input_ids"], "labels": batch["input_ids"]}
