@@ -70,7 +70,7 @@ def test_ranks_may_lack_rows_and_experts_tokens(axes):
 
 
 def test_a_patched_forward_runs_and_balances_over_all_ranks():
-    model, batch = case("mixtral")
+    model, batch = copy.deepcopy(case("mixtral"))
     original = model.forward
     model.forward = lambda **inputs: original(**inputs | {"input_ids": inputs["input_ids"].flip(1)})
     found = simulate(sharded, model, batch, {"data": 2})
