@@ -10,7 +10,8 @@ from torch import Tensor
 
 from purescale.comm.differentiable import linear_map
 from purescale.comm.group import Group, Handle
-from purescale.comm.scope import LOSS_SCOPE, UNDISPATCHED
+from purescale.comm.scope import LOSS_SCOPE
+from purescale.comm.undispatched import UNDISPATCHED
 from purescale.layout.unreached import unmarked
 from purescale.trees.private import outside_graphs, untransformed
 

@@ -1,14 +1,13 @@
 """What code inside a loss can learn of the call that runs it: whose rows make up the batch."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, Protocol, TypeVar, cast
 
 from torch import Tensor
 
-from purescale.comm.group import CollectiveError, Group
+from purescale.comm.group import Group
 from purescale.trees.private import outside_graphs
 
 T = TypeVar("T")
@@ -91,28 +90,3 @@ def refuse(problem: str) -> None:
     if (scope := LOSS_SCOPE.get()) is None:
         raise ValueError(problem)
     scope.problem = scope.problem or problem
-
-
-UNDISPATCHED: ContextVar[list[str] | None] = ContextVar("undispatched", default=None)
-"""On an expert axis, the shares of experts that modules have run since the ranks last exchanged rows."""
-_UNDISPATCHED = (
-    "experts= cuts {} over the expert axis, but no tokens are sent between the ranks, so each would meet "
-    "only its rank's experts. Leave it out of experts=, or run it with ps.moe.Layer or ps.moe.run_experts"
-)
-
-
-@contextmanager
-def requiring_dispatch(has_shares: bool) -> Iterator[None]:
-    """Run a forward pass in here."""
-    shares: list[str] = []
-    token = UNDISPATCHED.set(shares if has_shares else None)
-    try:
-        yield
-    except (IndexError, RuntimeError) as error:
-        if not shares or isinstance(error, CollectiveError):
-            raise
-        raise ValueError(f"{error}. That may be because {_UNDISPATCHED.format(shares[0])}") from error
-    finally:
-        UNDISPATCHED.reset(token)
-    if shares:
-        refuse(_UNDISPATCHED.format(shares[0]))

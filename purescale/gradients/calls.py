@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from purescale.comm.deferred import Verdict
 from purescale.comm.group import CollectiveError
-from purescale.comm.scope import LOSS_SCOPE, refuse, requiring_dispatch
+from purescale.comm.scope import LOSS_SCOPE, refuse
+from purescale.comm.undispatched import requiring_dispatch
 from purescale.gradients.accumulation import WRONG_TYPE, LossAccumulator, Outcome, verdict_on
 from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch

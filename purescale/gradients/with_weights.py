@@ -8,7 +8,8 @@ from torch import Tensor
 
 from purescale.comm.agreement import raising_together
 from purescale.comm.backend import Backend
-from purescale.comm.scope import LOSS_SCOPE, needs_peers, refuse, requiring_dispatch
+from purescale.comm.scope import LOSS_SCOPE, needs_peers, refuse
+from purescale.comm.undispatched import requiring_dispatch
 from purescale.gradients.arguments import Arguments
 from purescale.gradients.batches.cutting import CutBatch
 from purescale.gradients.batches.same_rows import require_same_rows

@@ -11,7 +11,7 @@ from purescale.modules.cloner import Cloner, Tensors
 from purescale.modules.runner import ModuleCall
 from purescale.modules.weights import value_of
 from purescale.trees.outline import Outline, tensors_in
-from purescale.trees.params import Params, Structure
+from purescale.trees.params import NO_ARRIVALS, Params, Structure
 
 
 def checked_call(outline: Outline, params: Tensors, buffers: Tensors, inputs: Any) -> ModuleCall:
@@ -34,7 +34,8 @@ def checked_call(outline: Outline, params: Tensors, buffers: Tensors, inputs: An
         if weight.shape != shape and (shape, weight.shape) not in structure.share_shapes:
             raise ValueError(f"parameter {name!r} has shape {tuple(weight.shape)}; the module's is {shape}")
     device = _device_of(weights, buffers, inputs)
-    return ModuleCall(weights, inputs, device, structure.precision, arrivals=loan.arrivals if loan else {})
+    arrivals = loan.arrivals if loan else NO_ARRIVALS
+    return ModuleCall(weights, inputs, device, structure.precision, arrivals=arrivals)
 
 
 _NO_STRUCTURE = Structure(())

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import torch
@@ -18,7 +17,7 @@ from purescale.modules.own_buffers import OwnBuffers
 from purescale.modules.snapshot import Snapshot
 from purescale.modules.tables import LazyTable
 from purescale.trees.outline import Outline
-from purescale.trees.params import Arrivals, Precision
+from purescale.trees.params import NO_ARRIVALS, Arrivals, Precision
 from purescale.trees.templates import Opaque
 
 Tensors: TypeAlias = Mapping[str, Tensor]
@@ -103,7 +102,7 @@ class Cloner(Opaque):
         device: torch.device,
         precision: Precision | None = None,
         lazy: Collection[int] = (),
-        arrivals: Arrivals = MappingProxyType({}),
+        arrivals: Arrivals = NO_ARRIVALS,
     ) -> Clone:
         """`others` are buffers, constants and finished weights. The `lazy` submodules get a `LazyTable`."""
         constants = self.snapshot.rebuilt.constants

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from purescale.comm.scope import UNDISPATCHED
+from purescale.comm.undispatched import UNDISPATCHED
 from purescale.modules.cloner import Clone
 from purescale.trees.outline import Outline, ancestors
 

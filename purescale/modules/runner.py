@@ -21,7 +21,7 @@ from purescale.modules.weights import Weight, value_of
 from purescale.modules.writes import WROTE_WEIGHT, require_unchanged
 from purescale.trees.devices import to_device
 from purescale.trees.outline import join
-from purescale.trees.params import Arrivals, Precision
+from purescale.trees.params import NO_ARRIVALS, Arrivals, Precision
 from purescale.trees.private import is_transformed
 from purescale.trees.templates import ATOMS, Opaque
 
@@ -35,19 +35,14 @@ class ModuleCall(NamedTuple):
     precision: Precision | None
     stand_ins: Tensors = MappingProxyType({})
     """For the weights and buffers of other stages."""
-    arrivals: Arrivals = MappingProxyType({})
-
-    def wait(self) -> None:
-        """For the all-gathers of all its weights."""
-        for wait in dict.fromkeys(self.arrivals.values()):
-            wait()
+    arrivals: Arrivals = NO_ARRIVALS
 
     def copies(self, buffers: Tensors) -> dict[str, Tensor]:
         return {name: to_device(buffer, self.device, copy=True) for name, buffer in buffers.items()}
 
     def clone(self, cloner: Cloner, buffers: Tensors) -> Clone:
         """One that is complete, and has its own copy of the buffers."""
-        self.wait()
+        self.arrivals.wait(self.weights.values())
         others = {**self.stand_ins, **self.copies(buffers)}
         return cloner.clone(self.weights, others, self.device, self.precision)
 
@@ -113,9 +108,9 @@ class Runner(Opaque):
         constants = self._constants.lend(None)
         others = {**call.stand_ins, **buffers, **constants}
         # The first call waits for all weights, and learns which tables Python reads.
-        arrivals = {} if is_new else call.arrivals
+        arrivals = NO_ARRIVALS if is_new else call.arrivals
         if is_new:
-            call.wait()
+            call.arrivals.wait(call.weights.values())
         lazy = () if is_transformed() else self._lazy
         clone = cloner.clone(call.weights, others, call.device, call.precision, lazy, arrivals)
         if settings := cloner.original.changed_settings(cloner.snapshot):

@@ -127,8 +127,8 @@ class Snapshot(Opaque):
                 table.is_bare, table.is_stock = part.is_bare, part.is_stock
                 if arrivals:
                     table.arrivals = tuple(dict.fromkeys(filter(None, map(arrivals.get, map(id, values)))))
-        for wait in filter(None, map(arrivals.get, map(id, eager.values()))):
-            wait()
+        if arrivals:
+            arrivals.wait(eager.values())
         if self._hooks:
             eager = self._hooked(self._hooks, tensors, eager)
         with torch.enable_grad():

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from purescale.comm.backend import Backend
-from purescale.comm.scope import LOSS_SCOPE, CutScope, refuse, requiring_dispatch
+from purescale.comm.scope import LOSS_SCOPE, CutScope, refuse
+from purescale.comm.undispatched import requiring_dispatch
 from purescale.trees.private import is_transformed
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from purescale.comm import Backend
-from purescale.comm.scope import requiring_dispatch
+from purescale.comm.undispatched import requiring_dispatch
 from purescale.moe.dispatch import ExpertCounts, one_by_one, run_experts, share
 from purescale.moe.grouped import grouped_linear
 from purescale.moe.routing import Routing, top_k

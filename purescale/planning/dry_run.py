@@ -1,7 +1,6 @@
 """`dry_run`: one rank's part in a job of any size, through the real code, on tensors with no data."""
 
 from collections.abc import Callable
-from contextvars import copy_context
 from typing import Any
 
 import optree
@@ -49,7 +48,7 @@ def dry_run(fn: Callable[..., Any], *args: Any, ranks: int, rank: int = 0) -> Re
         memory, result = operators.memory.at_peak(), optree.tree_map(_without_false_values, result)
         return Report(backend.rank, ranks, memory, operators.flops, backend.record, result)
 
-    report: Report = copy_context().run(DryWorld(as_rank, ranks).run, rank)
+    report: Report = DryWorld(as_rank, ranks).run(rank)
     return report
 
 

@@ -83,8 +83,15 @@ class Structure:
         return hash((len(self.names), self.names[:1], self.names[-1:]))  # Python does not keep a tuple's.
 
 
-Arrivals = Mapping[int, Callable[[], object]]
-"""For each weight whose all-gather may be in flight, by its `id`, what waits for it."""
+class Arrivals(dict[int, Callable[[], object]]):
+    """For each weight whose all-gather may be in flight, by its `id`, what waits for it."""
+
+    def wait(self, weights: Iterable[Tensor]) -> None:
+        for wait in dict.fromkeys(filter(None, map(self.get, map(id, weights)))):
+            wait()
+
+
+NO_ARRIVALS = Arrivals()
 
 
 class Loan(NamedTuple):

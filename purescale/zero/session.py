@@ -20,7 +20,7 @@ from purescale.layout.unreached import as_gradients
 from purescale.trees.devices import outside_inference_mode
 from purescale.trees.mutation import written_error
 from purescale.trees.outline import PyTree, walk
-from purescale.trees.params import Loan, Params, Structure
+from purescale.trees.params import Arrivals, Loan, Params, Structure
 from purescale.trees.private import run_when_ready, write_count
 from purescale.zero.all_gather import Streamer, gather
 from purescale.zero.graphs import function_inputs
@@ -74,7 +74,7 @@ class Session:
         self._buffers = {i: (buffer, write_count(buffer)) for i, (buffer, _) in started.items()}
         self._in_flight = {i: handle for i, (_, handle) in started.items() if handle is not DONE}
         self._weights: list[dict[str, Tensor]] = [{} for _ in space.layouts]
-        self._arrivals: list[dict[int, Callable[[], None]]] = [{} for _ in space.layouts]
+        self._arrivals = Arrivals()
         with torch.enable_grad():
             for i, route in enumerate(space.routes if gathers else ()):
                 make = partial(self._streamer.views, i)
@@ -89,7 +89,7 @@ class Session:
                     views = list(map(partial(space.as_whole, route.tree), route.paths, views))
                 self._weights[route.tree].update(zip(route.paths, views, strict=True))
                 if i in self._in_flight:
-                    self._arrivals[route.tree] |= dict.fromkeys(map(id, views), self._in_flight[i].wait)
+                    self._arrivals.update(dict.fromkeys(map(id, views), self._in_flight[i].wait))
         self.weights = self._weights[0]
         self.other_weights = [weight for weights in self._weights[1:] for weight in weights.values()]
 
@@ -100,7 +100,7 @@ class Session:
 
     def tree(self, number: int = 0) -> PyTree:
         """The weights of the parameters, or of one of the others, as a tree that reads like the whole one."""
-        space, weights, arrivals = self._space, self._weights[number], self._arrivals[number]
+        space, weights, arrivals = self._space, self._weights[number], self._arrivals
         guard = partial(_guard, dict(zip(map(id, weights.values()), weights, strict=True)), arrivals, {})
         nodes, treespec = optree.tree_flatten(space.layouts[number].outline.build(weights), is_leaf=is_params)
         places = {id(x): at for at, x in walk(treespec.unflatten(nodes), stop_at=Params) if is_params(x)}
@@ -186,7 +186,7 @@ class Session:
         self.require_unwritten()
         self._streamer.end()
         self.weights, self._buffers, self._in_flight = {}, {}, {}
-        self._weights, self._arrivals, self.other_weights = [], [], []
+        self._weights, self._arrivals, self.other_weights = [], Arrivals(), []
 
     def require_unwritten(self) -> None:
         for index, (buffer, writes) in self._buffers.items():
@@ -218,12 +218,10 @@ def is_params(node: object) -> bool:
     return isinstance(node, Params)
 
 
-def _guard(
-    paths: dict[int, str], arrivals: dict[int, Callable[[], None]], made: dict[int, Tensor], weight: Tensor
-) -> Tensor:
+def _guard(paths: dict[int, str], arrivals: Arrivals, made: dict[int, Tensor], weight: Tensor) -> Tensor:
     if (key := id(weight)) not in made:
         if key in arrivals:
-            arrivals[key]()
+            arrivals.wait([weight])
         with outside_inference_mode(), torch.enable_grad():
             made[key] = guarded(paths[key], weight)
     return made[key]

@@ -32,7 +32,6 @@ BETWEEN_HOSTS = [
 KEEP_ALIVES = [
     ("trees/devices.py", "torch.empty_like(x, pin_memory=True).copy_(x)", "x"),
     ("zero/all_gather.py", "Handle(start().wait, buffer.device)", "start()"),
-    ("zero/session.py", "arrivals[key]()", "pass"),
 ]
 QUICKEST_FIRST = [f"tests/gpu/test_{name}.py" for name in ("steady", "offload", "streams", "syncs", "law")]
 
