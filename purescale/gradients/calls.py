@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +19,10 @@ from purescale.gradients.batches.cutting import CutBatch
 from purescale.gradients.batches.same_rows import require_same_rows
 from purescale.gradients.closing import ClosingVote
 from purescale.gradients.draws import Draws
-from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass, communicates
+from purescale.gradients.losses.passes import IDLE_RANK, LossCache, MicrobatchPass
 from purescale.gradients.steady import CallPath
-from purescale.layout.axes import IN_MODEL_AXES, SEQUENCE_AXES
+from purescale.layout.axes import IN_MODEL_AXES, ROW_AXES, SEQUENCE_AXES
+from purescale.layout.layout import ShardLayout
 from purescale.layout.sharded import Sharded
 from purescale.modules.autocast import mixed_precision, outside_autocast
 from purescale.modules.empty_batches import allowing_no_rows
@@ -29,6 +30,7 @@ from purescale.trees.devices import outside_inference_mode
 from purescale.trees.dry import note_role
 from purescale.trees.generators import ambient_generators, forked
 from purescale.trees.outline import PyTree, tensors_in
+from purescale.trees.params import Structure
 from purescale.trees.private import is_transformed
 from purescale.trees.ranges import named_range
 from purescale.trees.split_value import with_whole_values
@@ -38,6 +40,8 @@ from purescale.zero.workspace import Workspace
 
 _BACKWARD = {"B": "backward", "I": "backward for inputs", "W": "backward for weights"}
 _VOID = "some rank did not take the path of its last call, so the call must run again"
+# The loss runs even on no rows if the model has such a module, as all ranks take part in its statistics.
+_TAKES_STATISTICS = {"purescale.moe.layers.Layer"}
 Passes = Callable[["LossCall", Session, CutBatch, bool], tuple[Outcome, PyTree]]
 """Runs all microbatches, backward too if the flag is set, and closes the vote. It gives the new buffers."""
 
@@ -192,7 +196,7 @@ class LossCall:
             )
 
     def _communicates(self) -> bool:
-        return self.cache.runs_empty or any(map(communicates, self.space.layouts))
+        return self.cache.runs_empty or any(map(_has_collectives, self.space.layouts))
 
     def loss_fn(self, session: Session) -> Callable[..., Any]:
         """The objective, for one microbatch, with the call's further arguments."""
@@ -268,6 +272,17 @@ class LossCall:
         if values.is_cpu or name not in self.cache.checked:
             self.cache.checked.add(name)
             self.backend.checks.require()
+
+
+def _has_collectives(layout: ShardLayout) -> bool:
+    """Whether the model is known to call collectives, rows or no rows."""
+    shares_statistics = layout.size(*ROW_AXES) > 1 and _takes_statistics(layout.outline.structure)
+    return shares_statistics or any(axis in IN_MODEL_AXES for axis, _ in layout.axes)
+
+
+@lru_cache(16)
+def _takes_statistics(structure: Structure) -> bool:
+    return any(not _TAKES_STATISTICS.isdisjoint(classes) for _, classes in structure.modules)
 
 
 def _trained_leaves(tree: Any) -> set[Tensor]:

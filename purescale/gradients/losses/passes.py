@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -20,19 +20,14 @@ from purescale.gradients.losses.linearity import MIXING, Dependence, LinearityWa
 from purescale.gradients.losses.origins import Note, Origin, annotate, origin_of
 from purescale.gradients.losses.tracing import Tracer
 from purescale.gradients.private import hooks_made
-from purescale.layout.axes import IN_MODEL_AXES, ROW_AXES
-from purescale.layout.layout import ShardLayout
 from purescale.modules.original import Original
 from purescale.modules.replaying import Replay
-from purescale.trees.params import Structure
 from purescale.trees.private import nodes_made, write_count
 from purescale.zero.graphs import nodes_behind
 
 T = TypeVar("T")
 _MOST_CACHED = 1024
 IDLE_RANK = "batch norm and balancing losses need every rank to run, even with no rows: pass run_empty=True"
-# The loss runs even on no rows if the model has such a module, as all ranks take part in its statistics.
-_TAKES_STATISTICS = {"purescale.moe.layers.Layer"}
 
 
 @dataclass
@@ -59,17 +54,6 @@ class LossCache:
                 self.answers.clear()
             self.answers[key] = ask()
         return cast(T, self.answers[key])
-
-
-def communicates(layout: ShardLayout) -> bool:
-    """Whether the model is known to call collectives, rows or no rows."""
-    shares_statistics = layout.size(*ROW_AXES) > 1 and _takes_statistics(layout.outline.structure)
-    return shares_statistics or any(axis in IN_MODEL_AXES for axis, _ in layout.axes)
-
-
-@lru_cache(16)
-def _takes_statistics(structure: Structure) -> bool:
-    return any(not _TAKES_STATISTICS.isdisjoint(classes) for _, classes in structure.modules)
 
 
 class MicrobatchPass:
