@@ -179,12 +179,14 @@ class LossCall:
         options |= {"communicates": self._communicates(), "copies": copies, "last": self.path.assumed()}
         return CutBatch(batch, objective.microbatches, self.backend, check=check, **options)
 
-    def _require_shared(self, tensors: list[Tensor]) -> None:
+    def _require_shared(self, batch: CutBatch) -> None:
         """The ranks that split values must have one batch, and draw one mask for a whole value."""
         is_first, dim = "rows" not in self.cache.checked, self.objective.sequence_dim
         self.cache.checked.add("rows")
-        seeds = [base % 2**63 for base in self.draws.bases]
-        self.draws.bases = require_same_rows(self.space.sharers, tensors, seeds, may_wait=is_first)
+        seeds, tensors = [base % 2**63 for base in self.draws.bases], [x for _, x in batch.tensors()]
+        self.draws.bases = require_same_rows(
+            self.space.sharers, tensors, batch.listed_values(), seeds, may_wait=is_first
+        )
         if (
             self.space.layout.size(*SEQUENCE_AXES) > 1
             and tensors

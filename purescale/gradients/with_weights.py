@@ -95,5 +95,5 @@ def _shared_seed(space: Workspace, inputs: Any) -> int | None:
     ).holes
     own = [ambient_generators(space.backend.device)[0].draw()]
     return raising_together(
-        space.backend, lambda: require_same_rows(space.sharers, tensors, own, may_wait=True)
+        space.backend, lambda: require_same_rows(space.sharers, tensors, (), own, may_wait=True)
     )[0]

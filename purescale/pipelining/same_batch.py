@@ -23,8 +23,8 @@ class SameBatchCheck:
         self._call, self._pipe, self._on_gpus = call, pipe, list[Tensor]()
 
     def note(self, batch: CutBatch) -> None:
-        tensors = [x for _, x in batch.tensors()] if self._pipe.size > 1 else []
-        self._comparison = BatchComparison(tensors, self._pipe)
+        tensors, listed = (batch.tensors(), batch.listed_values()) if self._pipe.size > 1 else ([], [])
+        self._comparison = BatchComparison(self._pipe, [x for _, x in tensors], listed)
 
     def vote(self, *flags: int) -> Handle[tuple[Agreed, str | None]]:
         """Start the call's vote. It also says which of the noted batches differ, as far as the hosts know."""

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -118,5 +119,24 @@ def test_large_batches_are_compared_in_every_value(dtype):
         for other in others:
             with pytest.raises(ValueError, match="rank 0 and rank 1 were given different rows"):
                 fn(params, other if mesh.rank else x)
+
+    ps.launch(run, ranks=2, engine="simulated")
+
+
+@pytest.mark.parametrize("axis", ["tensor", "pipe"])
+@pytest.mark.parametrize("hold", [list, np.array, lambda texts: [{"text": x} for x in texts]])
+def test_rows_that_no_tensor_holds_are_compared_too(axis, hold):
+    def run(backend):
+        mesh, weights = backend.mesh(**{axis: 2}), {"w": torch.ones(1)}
+        if axis == "tensor":
+            fn, params = ps.evaluate(lambda p, _: ps.Sum(p["w"].sum()), mesh), ps.shard(weights, mesh)
+        else:
+            schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=1)
+            stages = [ps.Stage(lambda p, _: p["w"].sum(), ["w"]), ps.Stage(lambda _, y: y, [])]
+            pipe = ps.pipeline(stages, lambda y, _: ps.Sum(y), schedule, mesh)
+            fn, params = pipe.evaluate, ps.shard(weights, mesh, placement=pipe.param_placement)
+        assert fn(params, hold(["a", "b"])) == 1
+        with pytest.raises(ValueError, match=r"rank 0 and rank 1 .*were given different"):
+            fn(params, hold(["a", "bc"[mesh.rank]]))
 
     ps.launch(run, ranks=2, engine="simulated")

@@ -52,7 +52,7 @@ class CutBatch:
         runs_empty: Whether even the empty ones will be asked for.
         communicates: Whether they will be if any rank has rows.
         copies: Whether the batch's memory may be written before they have been used.
-        check: It is given the batch's tensors. What it raises, all ranks raise.
+        check: It is given this, before it is cut. What it raises, all ranks raise.
         last: An earlier batch's `vote` and `memory`, on every rank or on none. The ranks then assume that it
             stands, and send no message. If it does not, nothing is refused, as the call will run again.
     """
@@ -67,7 +67,7 @@ class CutBatch:
         runs_empty: bool = False,
         communicates: bool = False,
         copies: bool = False,
-        check: Callable[[list[Tensor]], None] | None = None,
+        check: Callable[[Self], None] | None = None,
         last: Votes | None = None,
     ) -> None:
         self.count, self._communicates = count, communicates
@@ -82,7 +82,7 @@ class CutBatch:
                 path = next(path for path, x in self.tensors() if x.requires_grad)
                 refuse(_WANTS_GRADIENT.format(f"the batch's {path!r}" if path else "the batch"))
             if check is not None:
-                check([x for _, x in self.tensors()])
+                check(self)
             if copies:
                 self._batches = [Batch(source.whole(copy=True)) for source in self._batches]
             self._parts = self._cut()
@@ -152,6 +152,9 @@ class CutBatch:
             for number, source in enumerate(self._batches)
             for path, tensor in source.tensors()
         ]
+
+    def listed_values(self) -> list[str]:
+        return [text for source in self._batches for text in source.listed_values()]
 
     def __getitem__(self, index: int) -> PyTree:
         source, rows = self.source(index), self._parts[index] if index < len(self._parts) else range(0)

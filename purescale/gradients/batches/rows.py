@@ -25,6 +25,7 @@ CUT_IT_YOURSELF = "Cut it yourself, and pass ps.Microbatches([first, second]) as
 _CLOSED = (nn.Module, FunctionType, MethodType, partial, PurePath, Opaque)  # They hold no rows.
 BYTES = (bytes, bytearray, memoryview)
 _LISTS = (list, deque, range, ArrayType, ValuesView, KeysView, *BYTES)
+_PLAIN = {str, bytes, int, float, bool}
 _MOST_FIELDS = 6
 
 
@@ -95,6 +96,12 @@ class Batch:
         """With their paths, and in the order of those."""
         pairs = zip(map(self._survey.path_to, self._survey.holes), map(as_tensor, self._arrays), strict=True)
         return [(path, x) for path, array in sorted(pairs, key=lambda p: p[0]) for x in tensors_of(array)]
+
+    def listed_values(self) -> list[str]:
+        """The texts and numbers in each plain list or array of texts, spelt alike on any rank."""
+        lists = [x for x in self.plain_lists if isinstance(x, list | tuple)]
+        lists += [x.tolist() for x in self._arrays if isinstance(x, np.ndarray) and x.dtype.kind in "OSU"]
+        return sorted(repr([x for x in optree.tree_leaves(items) if type(x) in _PLAIN]) for items in lists)
 
     def whole(self, device: torch.device | None = None, *, copy: bool = False) -> PyTree:
         return _filled(self._survey, map(Mover(device, copy=copy), self._arrays))

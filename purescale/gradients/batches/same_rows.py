@@ -21,14 +21,16 @@ _OTHER_ROWS = (
 class BatchComparison:
     """This rank's part in comparing the batches of `peers`, on a vote of the hosts that adds up `ballot`s.
 
-    Equal batches' ballots cancel. If any batch is on a GPU, the vote covers only the shapes, and the
-    `checksum`s are left to `differing_pair`.
+    Equal batches' ballots cancel. If any batch is on a GPU, the vote covers only the shapes and the values
+    that are `listed` in Python, and the `checksum`s are left to `differing_pair`.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], peers: Backend, *, may_wait: bool = False) -> None:
+    def __init__(
+        self, peers: Backend, tensors: Sequence[Tensor], listed: Sequence[str], *, may_wait: bool = False
+    ) -> None:
         checksum = checksum_of(tensors, peers.device)
         self._peers, self.checksum = peers, checksum.cpu() if may_wait else checksum
-        facts = repr([x.shape for x in tensors]), int(self.checksum) if self.checksum.is_cpu else 0
+        facts = repr(([x.shape for x in tensors], *listed)), int(self.checksum) if self.checksum.is_cpu else 0
         self._hashes = [fold_key(peers.group.ranks[0], fact) % 2**31 for fact in facts]
         weight = 1 if peers.rank else 1 - peers.size
         self.ballot = [*(weight * x for x in self._hashes), not self.checksum.is_cpu]
@@ -58,7 +60,7 @@ def verdict_on_pair(fault: str, pair: int) -> str | None:
 
 
 def require_same_rows(
-    sharers: Backend, tensors: Sequence[Tensor], seeds: list[int], *, may_wait: bool
+    sharers: Backend, tensors: Sequence[Tensor], listed: Sequence[str], seeds: list[int], *, may_wait: bool
 ) -> list[int]:
     """For the ranks along the tensor and context axes, before they compute. All get the first one's seeds.
 
@@ -66,7 +68,7 @@ def require_same_rows(
     """
     if IS_DRY.get():
         return seeds
-    comparison = BatchComparison(tensors, sharers, may_wait=may_wait)
+    comparison = BatchComparison(sharers, tensors, listed, may_wait=may_wait)
     vote = torch.tensor([*comparison.ballot, *([0] * len(seeds) if sharers.rank else seeds)], device="cpu")
     sharers.group.all_reduce(vote, "sum", label="rows").wait()
     pair, left = comparison.read(vote[:3].tolist(), sharers)

@@ -23,12 +23,12 @@ _SHARED_OUT = (
 
 
 class LossCount(NamedTuple):
-    """Weighting by `count` is right if all microbatches of all ranks have the same *form*.
+    """Weighting by its `value` is right if all microbatches of all ranks have the same *form*.
 
     That is a hash of the terms' factors, the ratios of their counts, and the penalties' constants.
     """
 
-    count: Scalar
+    value: Scalar
     terms: Sequence[Term] = ()
     form_sums: Tensor | None = None
     """To be added up for `differs_in_form`. A bare mean has none."""

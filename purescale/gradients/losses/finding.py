@@ -143,7 +143,8 @@ class _Scalar:
         if not (rerun := self._rerun()) or not rerun.terms:
             return self.shown
         rerun.zero_nans(self.shown.opaque if rerun.dividers else ())
-        if means_of(rerun.terms) and self._once(has_unsure_counts, rerun.terms):
+        is_unsure = self._once(has_unsure_counts, rerun.terms) if means_of(rerun.terms) else False
+        if is_unsure:
             again, first = rerun.value, self.shown.value.detach().to(rerun.value)
             differs = ~again.isclose(first, 16 * torch.finfo(again.dtype).eps, equal_nan=True).reshape(())
             rerun.terms.append(Term(_UNREPEATED, Origin.WEIGHTS, is_miscounted=differs))

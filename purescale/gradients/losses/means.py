@@ -15,7 +15,7 @@ _BY_DIM = ("MeanBackward1", "SumBackward1")
 
 
 class Divisor(NamedTuple):
-    count: Scalar
+    value: Scalar
     gives_nan: bool = False
     """Whether the gradient is NaN, and should be 0, where the count is 0."""
     is_miscounted: Tensor | None = None
