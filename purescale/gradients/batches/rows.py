@@ -99,7 +99,7 @@ class Batch:
 
     def listed_values(self) -> list[str]:
         """The texts and numbers in each plain list or array of texts, spelt alike on any rank."""
-        lists = [x for x in self.plain_lists if isinstance(x, list | tuple)]
+        lists: list[Any] = [x for x in self.plain_lists if isinstance(x, list | tuple)]
         lists += [x.tolist() for x in self._arrays if isinstance(x, np.ndarray) and x.dtype.kind in "OSU"]
         return sorted(repr([x for x in optree.tree_leaves(items) if type(x) in _PLAIN]) for items in lists)
 
