@@ -178,7 +178,10 @@ class Backend:
         longest = max(lengths)
         padded = F.pad(rows, [0, 0] * (rows.ndim - 1) + [0, longest - len(rows)])
         kept = [torch.arange(n, device=x.device) + rank * longest for rank, n in enumerate(lengths)]
-        return self._along_dim("all_gather", padded, dim, wait).index_select(dim, torch.cat(kept))
+        joined = self._along_dim("all_gather", padded, dim, wait).index_select(dim, torch.cat(kept))
+        return collectives.noted(
+            "all_gather", self.group, joined, x
+        )  # Or it would pass for a lookup by rows.
 
     @overload
     def reduce_scatter(self, x: Tensor, *, dim: int = ..., wait: Literal[True] = ...) -> Tensor: ...

@@ -41,14 +41,15 @@ def start(
             in_flight.append(handle)
         return out
 
-    def finish(_: None) -> Tensor:
-        # In a loss, a result that all ranks with rows share is a statistic of their rows.
-        if scope is not None and kind in _SHARED and scope.rows.group.name == group.name:
-            scope.note_statistic(out, x, kind)
-        return out
-
     out = linear_map(x, partial(run, kind, rows), partial(run, _ADJOINTS.get(kind, kind), rows[::-1]))
-    return in_flight[0].then(finish)
+    return in_flight[0].then(lambda _: noted(kind, group, out, x))
+
+
+def noted(kind: str, group: Group, out: Tensor, x: Tensor) -> Tensor:
+    """In a loss, a result that all ranks with rows share is a statistic of their rows."""
+    if (scope := LOSS_SCOPE.get()) is not None and kind in _SHARED and scope.rows.group.name == group.name:
+        scope.note_statistic(out, x, kind)
+    return out
 
 
 @outside_graphs
