@@ -19,6 +19,7 @@ from torch import Tensor
 from purescale.checkpoint.manifest import (
     SAFETENSORS_TYPES,
     Manifest,
+    ManifestEntry,
     Slice,
     StoredTensor,
     checksum,
@@ -125,10 +126,16 @@ class StepReader(ExitStack):
 
     def chunks(self, name: str, stored: StoredTensor) -> Iterator[Tensor]:
         """All of them, a few megabytes at a time."""
-        length = (
-            8 * BLOCK_BYTES if isinstance(self.folder, Path) else REQUEST_BYTES
-        ) // stored.dtype.itemsize
+        length = self._chunk_length(stored)
         return (self.flat(name, stored, start, length) for start in range(0, math.prod(stored.shape), length))
+
+    def verify(self, name: str, stored: StoredTensor) -> None:
+        """Read the slices that `stored` lists, for the sake of their checksums."""
+        length = self._chunk_length(stored)
+        for piece in stored.slices:
+            for start in range(piece.start, piece.stop, length):
+                out = torch.empty(min(length, piece.stop - start), dtype=stored.dtype, device="cpu")
+                self.read_slice(out, name, piece, start)
 
     def read_slice(self, out: Tensor, name: str, piece: Slice, start: int) -> None:
         """Fill `out` with the slice's elements from `start` on, which it must have."""
@@ -149,9 +156,14 @@ class StepReader(ExitStack):
                 if not direct:
                     target.copy_(block[max(start - low, 0) : stop - low])
 
-    def is_repeated(self, first: str, second: str) -> bool:
+    def is_repeated(self, first: ManifestEntry, second: ManifestEntry) -> bool:
         """Whether two entries are one tied weight. Our own format stores that once."""
         return False
+
+    def _chunk_length(self, stored: StoredTensor) -> int:
+        """Long where a chunk costs a request, or a block too much of each share."""
+        is_cheap = isinstance(self.folder, Path) and not any(piece.share for piece in stored.slices)
+        return (8 * BLOCK_BYTES if is_cheap else REQUEST_BYTES) // stored.dtype.itemsize
 
     def _open(self, name: str, start: int, stop: int) -> AbstractContextManager[BufferedReader]:
         if held := self._held.get(name):

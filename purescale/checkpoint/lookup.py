@@ -18,13 +18,12 @@ from purescale.checkpoint.manifest import (
     MAX_MANIFEST_BYTES,
     VERSION,
     Manifest,
+    ManifestEntry,
     StoredTensor,
     canonical,
     decode_copy,
-    decode_entry,
     decoded,
     encode_copy,
-    encode_entry,
     head_of,
 )
 from purescale.checkpoint.regions import Region, as_ranges
@@ -33,6 +32,7 @@ from purescale.comm import Backend
 from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.trees.private import untransformed
 
+_POLYNOMIAL, _ONE, _ALL = 0xEDB88320, 1 << 31, (1 << 32) - 1
 _FEW_SLICES = 2
 """So many are told to all. Every rank may need such a tensor, and one rank may have read all of those."""
 
@@ -42,7 +42,7 @@ class ManifestPart(NamedTuple):
     """With just this part's entries."""
     head: dict[str, Any]
     crc: tuple[int, int]
-    """That of those entries' text, and its length."""
+    """That of those entries, and the factor by which so many bytes shift that of what comes before."""
 
 
 def read_part(folder: Place, index: int, count: int) -> ManifestPart | None:
@@ -62,7 +62,8 @@ def read_part(folder: Place, index: int, count: int) -> ManifestPart | None:
                 texts += [canonical(entries[-1]), ending[:1]]
         if head["version"] <= VERSION:
             text = b"".join(texts)
-            return ManifestPart(decoded(head | {"entries": entries}), head, (zlib.crc32(text), len(text)))
+            factor = zlib.crc32(bytes(len(text)), _ONE ^ _ALL) ^ _ALL
+            return ManifestPart(decoded(head | {"entries": entries}), head, (zlib.crc32(text), factor))
     return None
 
 
@@ -70,8 +71,11 @@ def _is_whole(head: dict[str, Any], crcs: Iterable[tuple[int, int]]) -> bool:
     """Whether all parts together have the manifest's checksum. This is zlib's crc32_combine."""
     before, _, after = canonical({k: x for k, x in head.items() if k != "crc32"}).partition(b'"entries":[]')
     total = zlib.crc32(before + b'"entries":[')
-    for crc, length in crcs:  # A CRC is linear, so zeros can stand in for the text.
-        total = crc ^ zlib.crc32(zeros := bytes(length), total) ^ zlib.crc32(zeros)
+    for crc, factor in crcs:  # A product of polynomials, so that the cost does not follow the text's length.
+        for bit in reversed(range(32)):
+            crc ^= total * (factor >> bit & 1)
+            total = total >> 1 ^ _POLYNOMIAL * (total & 1)
+        total = crc
     return f"{zlib.crc32(after, total):08x}" == head.get("crc32")
 
 
@@ -86,25 +90,33 @@ def opened_together(kind: type[StepReader], folder: Place, backend: Backend) -> 
     def join_parts() -> Any:
         nonlocal own
         if part and all(told) and _is_whole(part.head, (crc for crc, _ in told)):
-            names = [name for _, rows in told for row in rows for name in row["names"]]
+            names = [name for _, rows in told for row in rows for name in row[0]]
             if len(names) == len(set(names)):
                 return head_of(part.manifest), [rows for _, rows in told]
         own = kind(folder).manifest  # It is torch's, damaged, or was laid out in other lines.
         return head_of(own), [_outline(own)]
 
     head, parts = on_first_rank(backend, join_parts, kinds=[Damaged])
-    known = own.by_name if own and backend.rank < len(parts) else {}
-    entries = tuple(known.get(row["names"][0]) or decode_entry(row) for rows in parts for row in rows)
+    known = {x.names[0]: x for x in own.entries} if own and backend.rank < len(parts) else {}
+    # Of a value that differs by rank, each is told only its own copy.
+    by_rank = {name: x.copies for name, x in known.items() if len(x.copies) == backend.size}
+    theirs = {r: {k: encode_copy(x[r]) for k, x in by_rank.items()} for r in range(backend.size) if by_rank}
+    mine = {name: copy for copies in routed(theirs, backend).values() for name, copy in copies.items()}
+    entries = tuple(
+        known.get(names[0]) or ManifestEntry(tuple(names), (decode_copy(mine.get(names[0], copy)),) * count)
+        for rows in parts
+        for names, count, copy in rows
+    )
     reader = kind(folder, replace(decoded(head | {"entries": []}), entries=entries))
-    reader.read_by = {row["names"][0]: rank for rank, rows in enumerate(parts) for row in rows}
+    reader.read_by = {row[0][0]: rank for rank, rows in enumerate(parts) for row in rows}
     return reader
 
 
-def _outline(manifest: Manifest) -> list[dict[str, Any]]:
+def _outline(manifest: Manifest) -> list[Any]:
     def bare(copy: Any) -> Any:
         return copy._replace(slices=()) if len(getattr(copy, "slices", ())) > _FEW_SLICES else copy
 
-    return [encode_entry(entry._replace(copies=tuple(map(bare, entry.copies)))) for entry in manifest.entries]
+    return [(names, len(copies), encode_copy(bare(copies[0]))) for names, copies in manifest.entries]
 
 
 def slices_for(
@@ -136,6 +148,17 @@ def slices_for(
     for index, copy in (row for rows in routed(answers, backend).values() for row in rows):
         found[index] = decode_copy(copy)
     return found
+
+
+def slices_to_verify(reader: StepReader, backend: Backend) -> list[tuple[str, Any]]:
+    """Those of this rank's share of the files."""
+    ranks = {file: number % backend.size for number, file in enumerate(reader.manifest.files)}
+    shares = defaultdict(list)
+    for entry in reader.manifest.entries:
+        for stored in entry.tensors if reader.read_by.get(name := entry.names[0], 0) == backend.rank else ():
+            for piece in stored.slices:
+                shares[ranks[piece.file]].append((name, encode_copy(stored._replace(slices=(piece,)))))
+    return [(name, decode_copy(copy)) for rows in routed(shares, backend).values() for name, copy in rows]
 
 
 def routed(messages: Mapping[int, Any], backend: Backend) -> dict[int, Any]:

@@ -1,21 +1,22 @@
 """Which stored value goes to each name of a tree, and what either side may lack."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.frozen import fingerprints, frozen_names
-from purescale.checkpoint.manifest import Manifest, ManifestEntry, StoredTensor
+from purescale.checkpoint.manifest import ManifestEntry, StoredTensor
 from purescale.checkpoint.names import LISTED, Claim, NamedTree, is_within, nodes_in, top_of
+from purescale.checkpoint.unfrozen import Unfrozen
 from purescale.comm import Backend
-from purescale.optim.state import COUNT, LAGS, MOMENTS
+from purescale.optim.state import COUNT, LAGS
 from purescale.trees.lags import Lags
-from purescale.trees.outline import PyTree, ancestors, join, without_wrappers
+from purescale.trees.outline import ancestors, join, without_wrappers
 
 USUAL_PARTS = ("params", "buffers", "state")
 _KEY = re.compile(r".*\..*|weight(_.*)?")
@@ -26,32 +27,49 @@ class Match:
     """Making one raises unless all of the tree fits. The wrappers of torch.compile in names do not count.
 
     Attributes:
+        entries: The checkpoint's, by name. Another format may give them under other names than their own.
         sources: The entry for each first name in the tree that is read.
+        fills: The first names that are not stored, but follow from what is, with their elements' value.
         lags: The stored ones, by name without wrappers.
         kept: The first names that keep the values that they have in the tree.
         unfrozen: For the path of each `Lags`, the parameters whose moments start from zero, with their names.
     """
 
-    def __init__(self, like: PyTree, reader: StepReader, backend: Backend, strict: bool, keeps: bool) -> None:
-        self.like, self.reader, self.backend = NamedTree(like), reader, backend
-        stored, claims = reader.manifest.by_name, self.like.claims
+    def __init__(
+        self,
+        like: NamedTree,
+        reader: StepReader,
+        backend: Backend,
+        strict: bool,
+        *,
+        keeps: bool = False,
+        entries: Mapping[str, ManifestEntry] | None = None,
+        fills: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.like, self.reader, self.backend, claims = like, reader, backend, like.claims
+        self.entries = stored = reader.manifest.by_name if entries is None else entries
         self._spellings = {without_wrappers(name): name for name in stored}
         self._omitted = {without_wrappers(name): mark for name, mark in reader.manifest.omitted.items()}
-        lags = {path: node for path, node in self.like.nodes if isinstance(node, Lags)}
+        lags = [path for path, node in like.nodes if isinstance(node, Lags)]
         present = {name: self._stored(claim.names) for name, claim in claims.items()}
-        absent = {name for name in claims if not present[name]}
-        self.unfrozen = {path: self._unfrozen(path.removesuffix(LAGS), absent) for path in lags}
-        zeros = {name for found in self.unfrozen.values() for names in found.values() for name in names}
-        self.kept = absent - zeros if keeps else set()
+        self.fills, self.unfrozen = dict(fills or {}), dict[str, dict[str, list[str]]]()
+        if absent := {name for name in claims if not present[name] and name not in self.fills}:
+            unfrozen = Unfrozen(like, absent, [*self._spellings, *self._omitted])
+            for path in lags:
+                if self._stored([(prefix := path.removesuffix(LAGS)) + COUNT]):
+                    self.unfrozen[path] = unfrozen.moments(prefix)
+                    self.fills |= dict.fromkeys(chain(*self.unfrozen[path].values()), 0)
+            self.fills |= unfrozen.initial_values()
+        self.kept = absent - self.fills.keys() if keeps else set()
         self._require_keepable(strict)
-        wanted = (name for name in claims if name not in zeros and name not in self.kept)
+        wanted = (name for name in claims if name not in self.fills and name not in self.kept)
         self.sources = {name: self._entry_for(claims[name], present[name]) for name in wanted}
         lag_names = [name for path in lags for name in stored if is_within(name, path)]
         self.lags = {
             without_wrappers(x): self._entry_for(Claim((x,), 0), [x]).copy_of(backend.rank) for x in lag_names
         }
         asked = set(chain(lag_names, *present.values()))
-        if strict and (extra := _left_over(self.like, reader.manifest, asked)) is not None:
+        if strict and (extra := _left_over(like, stored, reader.manifest.parts, asked)) is not None:
             raise self._misfit(f"it also has {extra!r}. To leave that out, pass strict=False")
 
     def require_same_base(self) -> None:
@@ -66,29 +84,8 @@ class Match:
 
     def _stored(self, names: Collection[str]) -> list[str]:
         """Those that the checkpoint has, as it spells them."""
-        stored = self.reader.manifest.by_name
-        found = [name if name in stored else self._spellings.get(without_wrappers(name)) for name in names]
+        found = [x if x in self.entries else self._spellings.get(without_wrappers(x)) for x in names]
         return [name for name in found if name is not None]
-
-    def _unfrozen(self, prefix: str, absent: set[str]) -> dict[str, list[str]]:
-        """Parameters that were saved frozen: their weights are known, but only others' moments are stored."""
-        if not absent or not self._stored([prefix + COUNT]):
-            return {}
-        moments = defaultdict[str, dict[str, str]](dict)
-        for name in self.like.claims:
-            slot, _, path = name.removeprefix(prefix).partition(".")
-            if name.startswith(prefix) and slot in MOMENTS:
-                moments[path][slot] = name
-        stored_slots = {slot for own in moments.values() for slot, name in own.items() if name not in absent}
-        known = (*self._spellings, *self._omitted)
-        endings = {name.split(".", dots)[-1] for name in known for dots in range(name.count(".") + 1)}
-        return {
-            path: list(own.values())
-            for path, own in moments.items()
-            if absent.issuperset(own.values())
-            and own.keys() <= stored_slots
-            and without_wrappers(path) in endings
-        }
 
     def _require_keepable(self, strict: bool) -> None:
         tops = set(map(top_of, self._omitted))
@@ -101,12 +98,12 @@ class Match:
 
     def _entry_for(self, claim: Claim, present: list[str]) -> ManifestEntry:
         """The one that has any of a tied weight's names."""
-        stored, ranks = self.reader.manifest.by_name, self.backend.size
+        stored, ranks = self.entries, self.backend.size
         if not present:
             raise self._lacks(claim.names[0])
         name, entry = present[0], stored[present[0]]
         for alias in present[1:]:
-            if stored[alias] is not entry and not self.reader.is_repeated(name, alias):
+            if (other := stored[alias]) is not entry and not self.reader.is_repeated(entry, other):
                 raise self._misfit(f"{name!r} and {alias!r} are tied here, but are two values there")
         if (count := len(entry.copies)) not in (1, ranks):
             raise self._misfit(
@@ -138,15 +135,18 @@ class Match:
         return ValueError(f"the tree does not fit the checkpoint in {self.reader.folder}: {reason}")
 
 
-def _left_over(like: NamedTree, manifest: Manifest, asked: set[str]) -> str | None:
+def _left_over(
+    like: NamedTree,
+    entries: Mapping[str, ManifestEntry],
+    saved_parts: Collection[str] | None,
+    asked: set[str],
+) -> str | None:
     """The name of a stored value that `like` lacks, although it asks for the entry around it."""
-    if not (
-        absent := {without_wrappers(k): entry for k, entry in manifest.by_name.items() if k not in asked}
-    ):
+    if not (absent := {without_wrappers(name): x for name, x in entries.items() if name not in asked}):
         return None
     listed = {path for path, node in like.nodes if hasattr(node, LISTED)}
     # The first release did not record the parts.
-    parts = {*(USUAL_PARTS if manifest.parts is None else manifest.parts), *like.parts}
+    parts = {*(USUAL_PARTS if saved_parts is None else saved_parts), *like.parts}
     # The keys of a flat state dict make one entry together.
     tensors = {path for path, node in nodes_in(like.tree) if isinstance(node, Tensor | np.ndarray)} - listed
     is_state_dict = any(not _is_under(key, parts) and _KEY.fullmatch(key) for key in tensors)

@@ -10,7 +10,7 @@ from torch import Tensor
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.lookup import slices_for
 from purescale.checkpoint.matching import Match
-from purescale.checkpoint.names import nodes_in
+from purescale.checkpoint.names import NamedTree, nodes_in
 from purescale.checkpoint.regions import Region, region_of
 from purescale.checkpoint.steps import checked_backend, read_step
 from purescale.checkpoint.storage import Damaged, Location
@@ -69,7 +69,10 @@ def restore(
 
     def read(reader: StepReader) -> PyTree:
         nonlocal is_consumed
-        match = raising_together(backend, lambda: Match(like, reader, backend, strict, missing == "keep"))
+        keeps = missing == "keep"
+        match = raising_together(
+            backend, lambda: Match(NamedTree(like), reader, backend, strict, keeps=keeps)
+        )
         match.require_same_base()
         is_consumed = donate
         return Restore(match, donate).read()
@@ -125,7 +128,7 @@ class Restore:
     def _read_lags(self, path: str, like: Lags) -> Lags:
         stored = self._match.lags
         lags = {own: stored.get(without_wrappers(join(path, own)), 0) for own in like.paths} if stored else {}
-        if unfrozen := self._match.unfrozen[path]:  # They start as in torch.optim, with a count of 0.
+        if unfrozen := self._match.unfrozen.get(path):  # They start as in torch.optim, with a count of 0.
             name = path.removesuffix(LAGS) + COUNT
             lags |= dict.fromkeys(unfrozen, int(self._match.reader.flat(name, self._stored[name])))
         return like.holding(lags)
@@ -147,8 +150,8 @@ class Restore:
     def _fill(self, out: Tensor, name: str, region: Region) -> None:
         if name in self._stored:
             self._match.reader.read_into(out, name, self._stored[name], region)
-        else:  # A moment of a parameter that has been unfrozen.
-            out.zero_()
+        else:
+            out.fill_(self._match.fills[name])
 
     def _allocate(self, likes: Sequence[Tensor]) -> list[Tensor]:
         found = {}

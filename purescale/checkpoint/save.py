@@ -30,14 +30,13 @@ from purescale.checkpoint.manifest import (
 )
 from purescale.checkpoint.names import Claim, NamedTree, map_nodes
 from purescale.checkpoint.regions import as_ranges
-from purescale.checkpoint.save_plan import HeldSlice, agree_on_entries, claims_to_save, held_slices
+from purescale.checkpoint.save_plan import HeldSlice, agree_on_entries, claims_to_save, held_slices, lags_in
 from purescale.checkpoint.steps import agreed, checked_backend, on_any_rank
 from purescale.checkpoint.storage import Location, Place, durably, for_each, listdir, rename
 from purescale.comm import Backend, CollectiveError, Handle
 from purescale.comm.agreement import on_first_rank, raising_together
-from purescale.sharding.unshard import whole_lags, with_only
+from purescale.sharding.unshard import with_only
 from purescale.trees.dry import refuse_in_dry_run
-from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree
 
 
@@ -111,8 +110,8 @@ def save(
     if number is None:
         raise TypeError("step must be an integer, not None")
     folder = folder.absolute() if isinstance(folder, Path) else folder
-    # A pipeline's devices each know only their own lags.
-    tree = map_nodes(lambda x: whole_lags(x, backend).numbers() if isinstance(x, Lags) else x, tree)
+    lags = lags_in(tree, backend)
+    tree = map_nodes(lambda node: lags.get(id(node), node), tree)
 
     def check() -> tuple[NamedTree, dict[str, Claim]]:
         backend.checks.require()

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 from collections.abc import Hashable, Sequence
 from itertools import repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from purescale.checkpoint.data_files import checksums_of
 from purescale.checkpoint.manifest import DTYPES, ManifestEntry, StoredTensor
-from purescale.checkpoint.names import Claim, NamedTree
+from purescale.checkpoint.names import Claim, NamedTree, nodes_in
 from purescale.checkpoint.regions import Region, region_of
 from purescale.comm import Backend
 from purescale.comm.agreement import Difference, require_same
 from purescale.layout.sharded import Sharded, bucket_leaves
-from purescale.trees.outline import join
+from purescale.sharding.unshard import whole_lags
+from purescale.trees.lags import Lags
+from purescale.trees.outline import PyTree, join
 from purescale.trees.private import untransformed
 
 SHARED = 0
@@ -34,6 +37,12 @@ class HeldSlice(NamedTuple):
     values: Tensor
     written: bool
     """False if another holder writes it. This rank then vouches for it with a checksum."""
+
+
+def lags_in(tree: PyTree, backend: Backend) -> dict[int, dict[str, int]]:
+    """The numbers of each `Lags`, by id. Every rank calls it: a pipeline's devices know only their own."""
+    nodes = sorted(nodes_in(tree), key=itemgetter(0))  # Ranks may have filled their dicts in several orders.
+    return {id(node): whole_lags(node, backend).numbers() for _, node in nodes if isinstance(node, Lags)}
 
 
 def claims_to_save(tree: NamedTree, backend: Backend) -> dict[str, Claim]:

@@ -12,7 +12,7 @@ from purescale.checkpoint import commit
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.folders import find_steps, is_dcp, scan
 from purescale.checkpoint.keep import delete_later, require_newest
-from purescale.checkpoint.lookup import opened_together
+from purescale.checkpoint.lookup import opened_together, slices_to_verify
 from purescale.checkpoint.manifest import MANIFEST
 from purescale.checkpoint.storage import Damaged, Location, Place, locate, make_folder, read_range, size_of
 from purescale.comm import Backend, agreement
@@ -251,12 +251,9 @@ def _way_out(steps: dict[int, Place], step: int, backend: Backend) -> str:
 
 
 def _verify(backend: Backend, reader: StepReader) -> None:
-    """Each rank checks the tensors whose slices it knows."""
-
     def read() -> None:
-        for entry in reader.manifest.entries:
-            for stored in entry.tensors if reader.read_by.get(entry.names[0], 0) == backend.rank else ():
-                for _ in reader.chunks(entry.names[0], stored):
-                    pass
+        for name, stored in own:
+            reader.verify(name, stored)
 
+    own = slices_to_verify(reader, backend)
     raising_together(backend, read, kinds=[Damaged])

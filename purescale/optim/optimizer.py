@@ -12,6 +12,7 @@ from purescale.optim import trees
 from purescale.optim.agreement import Steady, agreed_context
 from purescale.optim.custom import Custom
 from purescale.optim.rates import Scalar
+from purescale.optim.state import COUNT, INITIAL, IS_UNREAD
 from purescale.optim.transform import Context, Transform, Updates, choose
 from purescale.optim.unused import marks_off, marks_on
 from purescale.sharding.mesh import require_fit
@@ -64,7 +65,14 @@ class Optimizer:
     def init(self, params: PyTree) -> PyTree:
         """The state before the first update, laid out like `params`. It never communicates."""
         bound = bind(self, params)
-        return trees.apart_from(params, bound.transform.init(bound.trainable(params)))
+        state = trees.apart_from(params, bound.transform.init(bound.trainable(params)))
+        if not bound.transform.is_built_in:
+            paths = dict.fromkeys(bound.outline.paths)
+            for leaf in (leaf for leaf in trees.leaves_of(state) if isinstance(leaf, Tensor)):
+                setattr(leaf, INITIAL, paths)
+        elif COUNT in state and not any(map(callable, bound.transform.rates)):
+            setattr(state[COUNT], IS_UNREAD, True)
+        return state
 
     def update(
         self, grads: PyTree, state: PyTree, params: PyTree, *, backend: Backend | None = None

@@ -23,6 +23,10 @@ LAGS = "step_lag"
 """The slot that says how far each parameter's own count is behind that."""
 MOMENTS = ("exp_avg", "exp_avg_sq", "grad_avg", "max_exp_avg_sq", "momentum_buffer", "square_avg")
 """The built-in optimizers' other slots, which all start from zero."""
+INITIAL = "_purescale_initial"
+"""The parameters' paths, on each tensor that a user's `init` made. `ps.restore` so knows it for a state."""
+IS_UNREAD = "_purescale_is_unread"
+"""On the count that `init` made, if no rate is a function of it. torch's SGD and Muon keep none."""
 LOADER = "_purescale_loader"
 """On a meta tensor in a dict for `unflatten_state`: the function that reads its values."""
 

@@ -4,11 +4,16 @@ import argparse
 import copy
 import os
 import pickle
+import threading
+from collections import Counter, defaultdict
+from unittest import mock
 
+import optree
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -17,6 +22,7 @@ from torch.testing import assert_close
 
 import purescale as ps
 from purescale.checkpoint import read_dcp, write_dcp
+from purescale.checkpoint.formats.dcp_files import DcpReader
 from purescale.cli import main
 from tests.checkpoint.helpers import (
     Arrangement,
@@ -50,10 +56,10 @@ def torch_steps(model, optimizer, steps, rows=ROWS):
     return losses
 
 
-def continue_here(backend, model, opt, source, target, zero=3, **options):
+def continue_here(backend, model, opt, source, target, zero=3, checked=False, **options):
     apply, params = ps.functional(model)
     params = params if zero is None else ps.shard(params, backend, zero=zero)
-    options = {"optimizers": {"optim": (opt, params)}} | options
+    options |= {"optimizers": {"optim": (opt, params)}} if checked else {}
     tree = read_dcp(source, {"model": params, "optim": opt.init(params)}, backend, **options)
     params, state, losses = tree["model"], tree["optim"], []
     grad_fn = ps.value_and_grad(lambda params, x: (apply(params, x) - x).square().mean(), backend)
@@ -135,8 +141,9 @@ def in_groups(model):
         ),
     ],
 )
+@pytest.mark.parametrize("checked", [False, True])
 def test_other_optimizers_go_on_with_a_parameter_that_was_skipped_and_one_never_updated(
-    tmp_path, theirs, ours, zero, options
+    tmp_path, theirs, ours, zero, options, checked
 ):
     optimizer = theirs(model := new_model())
     for skipped in ([model[2].weight, model[2].bias], [model[2].bias]):
@@ -146,7 +153,7 @@ def test_other_optimizers_go_on_with_a_parameter_that_was_skipped_and_one_never_
             parameter.grad = None
         optimizer.step()
     dcp.save(state_dicts(model, optimizer), checkpoint_id=tmp_path / "a")
-    arguments = new_model(1), ours, tmp_path / "a", tmp_path / "b", zero
+    arguments = new_model(1), ours, tmp_path / "a", tmp_path / "b", zero, checked
     if options:
         assert_all_raise(lambda backend: continue_here(backend, *arguments), 2, ValueError, "updates=")
     losses = simulate(lambda backend: continue_here(backend, *arguments, **options), 2)[0]
@@ -205,9 +212,9 @@ def test_the_state_of_from_torch_comes_in_and_goes_back(tmp_path, theirs, ours, 
     torch_steps(model := new_model(), optimizer := theirs(model), 2)
     dcp.save(state_dicts(model, optimizer), checkpoint_id=tmp_path / "a")
     arguments = new_model(1), ours, tmp_path / "a", tmp_path / "b", zero
-    assert_all_raise(lambda b: continue_here(b, *arguments, optimizers=None), 2, ValueError, "optimizers=")
-    losses = simulate(lambda backend: continue_here(backend, *arguments), 2)[0]
-    here = simulate(lambda b: continue_here(b, *arguments[:2], tmp_path / "b", tmp_path / "c", 2), 3)[0]
+    assert_all_raise(lambda backend: continue_here(backend, *arguments), 2, ValueError, "optimizers=")
+    losses = simulate(lambda backend: continue_here(backend, *arguments, True), 2)[0]
+    here = simulate(lambda b: continue_here(b, *arguments[:2], tmp_path / "b", tmp_path / "c", 2, True), 3)[0]
     load_by_torch(tmp_path / "b", back := new_model(2), optimizer_back := theirs(back))
     expected = torch_steps(model, optimizer, 4)
     assert losses + torch_steps(back, optimizer_back, 2) == pytest.approx(expected, rel=1e-7)
@@ -262,10 +269,122 @@ def test_torch_loads_into_an_optimizer_with_names_and_a_scheduler(tmp_path, name
     assert_close(model.state_dict(), unbroken[0].state_dict())
 
 
+def trained(params, opt, backend):
+    """Three updates. The first skips one weight, and all skip a bias."""
+    apply, state = ps.functional(new_model())[0], opt.init(params)
+    for skipped in (["2.weight", "2.bias"], ["2.bias"], ["2.bias"]):
+
+        def loss(params, x, skipped=skipped):
+            return apply(params | {name: params[name].detach() for name in skipped}, x).square().mean()
+
+        params, state = ps.step(
+            opt, params, state, ps.value_and_grad(loss, backend)(params, ROWS)[1], backend
+        )
+    return {"model": params, "optim": state}
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"), [("AdamW", {}), ("RMSprop", {"centered": True}), ("SGD", {"momentum": 0.9})]
+)
+def test_torch_loads_a_state_that_was_written_without_its_optimizer(tmp_path, name, options, is_partial):
+    def write(backend):
+        tree = trained(ps.shard(ps.functional(new_model())[1], backend, zero=1), opt, backend)
+        write_dcp(tmp_path, tree, backend)
+        assert tree["optim"]["step_lag"].numbers() == {"2.weight": 1, "2.bias": 3}
+        assert_same(read_dcp(tmp_path, tree | {"optim": opt.init(tree["model"])}, backend), tree)
+
+    def torchs(model):
+        return model, getattr(torch.optim, name)(model.parameters(), 0.01, **options)
+
+    opt = getattr(ps.optim, name.lower())(0.01, **options)
+    simulate(write, 2)
+    model, optimizer = torchs(new_model())
+    for skipped in ([model[2].weight, model[2].bias], [model[2].bias], [model[2].bias]):
+        optimizer.zero_grad()
+        model(ROWS).square().mean().backward()
+        for parameter in skipped:
+            parameter.grad = None
+        optimizer.step()
+    saved = state_dicts(*(back := torchs(new_model(1))))
+    if is_partial:
+        dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    else:
+        dcp.load(saved | {"optim": {"state": saved["optim"]["state"]}}, checkpoint_id=tmp_path)
+    set_state_dict(*back, model_state_dict=saved["model"], optim_state_dict=saved["optim"])
+    assert torch_steps(*back, 3) == pytest.approx(torch_steps(model, optimizer, 3), rel=1e-7)
+
+
+def ema():
+    def update(grads, state, params, backend):
+        return grads, {"ema": optree.tree_map(torch.add, state["ema"], params)}
+
+    return ps.optim.Optimizer(lambda params: {"ema": optree.tree_map(torch.clone, params)}, update)
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        ps.optim.sgd(lambda count: 0.1),
+        ps.optim.partition({".*weight": ps.optim.muon(0.01)}, ps.optim.nadam()),
+        ps.optim.chain(ps.optim.adam(), ema()),
+        ps.optim.chain(ps.optim.adam(), ps.optim.sgd(0.1, 0.9)),
+    ],
+)
+def test_any_state_comes_back_without_its_optimizer(tmp_path, opt):
+    tree = trained(ps.functional(new_model())[1], opt, None)
+    write_dcp(tmp_path, {"app": [tree]}, None)
+    like = {"model": (params := ps.functional(new_model(1))[1]), "optim": opt.init(params)}
+    assert_same(read_dcp(tmp_path, {"app": [like]})["app"][0], tree)
+
+
+@pytest.mark.parametrize("params", [torch.ones(2), [torch.ones(2), {"a": torch.ones(())}]])
+def test_the_state_of_any_tree_comes_back(tmp_path, params):
+    state = ps.step(opt := ps.optim.adam(), params, opt.init(params), params)[1]
+    write_dcp(tmp_path, state, None)
+    assert_same(read_dcp(tmp_path, opt.init(params)), state)
+
+
+def test_each_rank_reads_only_its_own_chunks_of_a_state(tmp_path):
+    def read_slice(self, out, name, *place):
+        reads[threading.get_ident()][name] += 1
+        real(self, out, name, *place)
+
+    def run(backend):
+        params = ps.shard({"w": torch.ones(96, 2)}, backend, zero=3)
+        state = ps.step(opt, params, opt.init(params), params, backend)[1]
+        write_dcp(tmp_path, {"optim": state}, backend)
+        assert_same(read_dcp(tmp_path, {"optim": opt.init(params)}, backend), {"optim": state})
+        return reads[threading.get_ident()]
+
+    opt, reads, real = ps.optim.adamw(), defaultdict(Counter), DcpReader.read_slice
+    with mock.patch.object(DcpReader, "read_slice", read_slice):
+        own = {"optim.exp_avg.w": 1, "optim.exp_avg_sq.w": 1}
+        assert simulate(run, 3) == [own | {"optim.state.w.step": 1}, own, own]
+
+
+@pytest.mark.parametrize(
+    ("key", "opt", "prefix", "words"),
+    [
+        ("optimizer", ps.optim.adam(), "", "has no 'optimizer.step'"),
+        ("optim", ps.optim.adam(), "net.", "has no 'optim.exp_avg.net"),
+        ("optim", ps.optim.adam(amsgrad=True), "", "has no 'optim.max_exp_avg_sq"),
+        ("optim", ps.optim.sgd(0.1), "", "also has 'optim.exp_avg"),
+        ("optim", ps.optim.from_torch(torch.optim.Adam), "", "optimizers={'optim': (opt, params)}"),
+    ],
+)
+def test_a_state_that_does_not_fit_never_starts_from_zero(tmp_path, key, opt, prefix, words):
+    torch_steps(model := nn.Linear(5, 5).double(), optimizer := torch.optim.Adam(model.parameters()), 1)
+    dcp.save(state_dicts(model, optimizer), checkpoint_id=tmp_path)
+    like = {key: opt.init({prefix + name: x for name, x in model.state_dict().items()})}
+    assert_all_raise(lambda backend: read_dcp(tmp_path, like, backend), 2, ValueError, words)
+
+
 @settings(max_examples=settings().max_examples // 12)
-@given(source=arrangements(), target=arrangements())
-@example(source=Arrangement((("pipe", 2), ("expert", 2)), 3), target=Arrangement((("data", 3),), 1))
-def test_any_layout_is_written_and_read(tmp_path_factory, source, target):
+@given(arrangements(), arrangements(), st.booleans())
+@example(Arrangement((("pipe", 2), ("expert", 2)), 3), Arrangement((("data", 3),), 1), True)
+@example(Arrangement((("pipe", 2), ("data", 2)), 1), Arrangement((("pipe", 2), ("expert", 2)), 3), False)
+def test_any_layout_is_written_and_read(tmp_path_factory, source, target, has_groups):
     def tree(layout, backend, seed):
         params, mesh = layout.lay_out(weights(seed), backend)
         state = ps.step(opt, params, opt.init(params), params, mesh)[1]
@@ -273,12 +392,10 @@ def test_any_layout_is_written_and_read(tmp_path_factory, source, target):
 
     def write(backend):
         saved, mesh = tree(source, backend, 0)
-        write_dcp(folder, saved, mesh, optimizers={"optim": (opt, saved["model"])})
+        write_dcp(folder, saved, mesh, optimizers={"optim": (opt, saved["model"])} if has_groups else None)
 
     def read(backend):
-        like, mesh = tree(target, backend, 1)
-        found = read_dcp(folder, like, mesh, optimizers={"optim": (opt, like["model"])})
-        assert_same(found, tree(target, backend, 0)[0])
+        assert_same(read_dcp(folder, *tree(target, backend, 1)), tree(target, backend, 0)[0])
 
     folder, opt = tmp_path_factory.mktemp("dcp"), ps.optim.adamw()
     simulate(write, source.ranks)
@@ -353,19 +470,11 @@ def test_damage_is_named(tmp_path, file, change, words):
     assert_all_raise(lambda backend: read_dcp(tmp_path, tree, backend), 2, ValueError, words)
 
 
-@pytest.mark.parametrize("opt", [ps.optim.sgd(0.1), ps.optim.from_torch(torch.optim.Adagrad)])
-def test_a_state_goes_neither_in_nor_out_without_its_optimizer(tmp_path, opt):
-    """Its rate and options would go unchecked, and torch could not load it."""
-    params = ps.functional(new_model())[1]
-    tree, words = {"app": {"optim": opt.init(params)}}, "optimizers={'app.optim': (opt, params)}"
-    assert_all_raise(lambda b: write_dcp(tmp_path, tree, b), 2, ValueError, words)
-    write_dcp(tmp_path, tree, None, optimizers={"app.optim": (opt, params)})
-    assert_all_raise(lambda b: read_dcp(tmp_path, tree, b), 2, ValueError, words)
-
-
 def test_what_cannot_be_written_is_refused(tmp_path):
     assert_all_raise(lambda b: write_dcp(tmp_path, {"x": [b.rank]}, b), 2, ValueError, "'x' differs by rank")
     assert_all_raise(lambda b: write_dcp(tmp_path, {"x": object()}, b), 2, TypeError, "'x' is a object")
     assert_all_raise(lambda b: write_dcp(tmp_path / str(b.rank), {}, b), 2, ValueError, "not the same folder")
+    state = ps.optim.from_torch(torch.optim.Adagrad).init({"w": torch.ones(2)})
+    assert_all_raise(lambda b: write_dcp(tmp_path, {"optim": state}, b), 2, ValueError, "optimizers=")
     write_dcp(tmp_path, {"x": 1}, None)
     assert_all_raise(lambda b: write_dcp(tmp_path, {"x": 2}, b), 2, ValueError, "already")

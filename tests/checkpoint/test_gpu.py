@@ -50,8 +50,7 @@ def test_saves_between_donated_steps_hold_those_steps_and_nan_prunes_none(tmp_pa
                 torch.testing.assert_close(weights, expected[step])
             tree = {"model": params, "optim": state, "order": np.arange(3)}
             ps.checkpoint.write_dcp(folder / "dcp", tree, backend, optimizers={"optim": (opt, params)})
-            like = tree | {"model": diverged}
-            found = ps.checkpoint.read_dcp(folder / "dcp", like, backend, optimizers={"optim": (opt, params)})
+            found = ps.checkpoint.read_dcp(folder / "dcp", tree | {"model": diverged}, backend)
             torch.testing.assert_close(optree.tree_leaves(found), optree.tree_leaves(tree))
 
     ps.launch(run, ranks=2, device="cuda:0")

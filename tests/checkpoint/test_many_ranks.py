@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import purescale as ps
+from purescale.checkpoint.data_files import StepReader
 from tests.checkpoint.helpers import assert_all_raise, assert_same, simulate
 
 
@@ -31,7 +32,7 @@ def costs(folder, ranks, count):
 
     def run(backend):
         params = ps.shard({f"w{n}": torch.ones(64, 2) for n in range(count)}, backend, zero=3, units=r"w\d+")
-        tree, found = {"params": params, "rng": torch.tensor(backend.rank)}, []
+        tree, found = {"params": params, "own": [torch.tensor(backend.rank) for _ in range(count)]}, []
         for call in (
             lambda: ps.save(folder, tree, backend, step=0),
             lambda: ps.restore(folder, tree, backend),
@@ -57,6 +58,22 @@ def test_a_parameter_costs_a_rank_the_same_among_few_and_many(tmp_path, sizes):
             most = {key: max(own[call][kind] for own in each[ranks]) for key, each in found.items()}
             few, many = (most[r, 2 * sizes[1]] - most[r, sizes[1]] for r in sizes)
             assert many <= 1.15 * few
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_share_the_reading_that_verifies_a_step(tmp_path, ranks):
+    def read_slice(self, out, *place):
+        read[threading.get_ident()] += len(out)
+        real(self, out, *place)
+
+    def run(backend):
+        ps.save(tmp_path, ps.shard({"w": torch.ones(64, 2)}, backend, zero=3), backend, step=0)
+        ps.checkpoint.rollback(tmp_path, backend, step=0)
+        return read[threading.get_ident()]
+
+    read, real = Counter(), StepReader.read_slice
+    with mock.patch.object(StepReader, "read_slice", read_slice):
+        assert simulate(run, ranks) == [128 // ranks] * ranks
 
 
 @pytest.mark.parametrize("ranks", [3, 5])

@@ -19,6 +19,7 @@ from purescale.checkpoint.save import Save
 from purescale.comm import collectives
 from tests.checkpoint.helpers import (
     CHANGES,
+    Arrangement,
     assert_all_raise,
     assert_holds,
     assert_same,
@@ -342,3 +343,17 @@ def test_on_real_processes(tmp_path):
     ps.launch(run, ranks=2)
     assert sorted(os.listdir(tmp_path)) == ["own", "step-2", "step-3"]
     assert_holds(tmp_path, 3)
+
+
+def test_each_optimizer_keeps_its_lags_in_whatever_order_a_pipelines_ranks_list_them(tmp_path):
+    def run(backend):
+        params, mesh = Arrangement((("pipe", 2),), 1).lay_out(weights(), backend)
+        own = ("embed", "scale")[backend.rank]
+        tree = {name: ps.optim.adam().init(params) for name in ("ab", "ba")[backend.rank]}
+        for name, lag in (("a", 1), ("b", 2)):
+            tree[name]["step_lag"] = tree[name]["step_lag"].holding({own: lag})
+        ps.save(tmp_path, tree, mesh, step=0)
+
+    simulate(run, 2)
+    stored = {name: x for name, x in ps.checkpoint.contents(tmp_path).items() if "step_lag" in name}
+    assert stored == {f"{x}.step_lag.{y}": lag for x, lag in (("a", 1), ("b", 2)) for y in ("embed", "scale")}

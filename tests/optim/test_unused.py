@@ -535,9 +535,10 @@ def test_a_part_is_unfrozen_under_a_users_optimizer(layout, wrap, tmp_path):
         mesh, params, gradient = start(layout, backend, ps.Params(weights(), frozen=["a.w", "a.b"]))
         ps.save(tmp_path, train(opt, mesh, params, opt.init(params), gradient, batches[:1]), mesh, step=1)
         mesh, params, gradient = start(layout, backend)
-        with pytest.raises(ValueError, match=r"it has no '1.sum.a.*missing='keep'"):
-            ps.restore(tmp_path, (params, opt.init(params)), mesh)
-        tree, _ = ps.restore(tmp_path, (params, opt.init(params)), mesh, missing="keep")
+        for state in adagrad(torch.abs).init(params), tree_map(torch.clone, opt.init(params)):
+            with pytest.raises(ValueError, match=r"it has no '1.sum.a"):
+                ps.restore(tmp_path, (params, state), mesh)
+        tree, _ = ps.restore(tmp_path, (params, opt.init(params)), mesh)
         close(dict(ps.unshard(train(opt, mesh, *tree, gradient, batches[1:])[0], mesh)), expected)
 
     on_ranks(layout, run)

@@ -85,12 +85,14 @@ class DcpReader(StepReader):
             raise Damaged(f"{path} is damaged: a chunk of {name!r} is not as {DCP_METADATA} describes it")
         out.copy_(chunk.detach().reshape(-1)[start - piece.start :][: len(out)])
 
-    def is_repeated(self, first: str, second: str) -> bool:
+    def is_repeated(self, first: ManifestEntry, second: ManifestEntry) -> bool:
         """A state dict has a tied weight under each name. Ranks that know the slices compare the starts."""
-        copies = [
-            (name, stored) for name in (first, second) for stored in self.manifest.by_name[name].tensors
-        ]
+        copies = [(entry.names[0], stored) for entry in (first, second) for stored in entry.tensors]
         return len({checksums_of(self.flat(name, x, most=_COMPARED)) for name, x in copies if x.slices}) <= 1
+
+
+def dotted(keys: KeyPath) -> str:
+    return ".".join(map(str, keys))
 
 
 def flattened(node: Any, keys: KeyPath) -> Iterator[tuple[KeyPath, Any]]:

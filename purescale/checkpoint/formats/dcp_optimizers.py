@@ -9,7 +9,14 @@ import optree
 import torch
 from torch import Tensor
 
-from purescale.checkpoint.formats.dcp_files import DcpReader, KeyPath, flattened, read_metadata, require_read
+from purescale.checkpoint.formats.dcp_files import (
+    DcpReader,
+    KeyPath,
+    dotted,
+    flattened,
+    read_metadata,
+    require_read,
+)
 from purescale.checkpoint.manifest import StoredTensor
 from purescale.checkpoint.names import NamedTree, children_of, is_within, with_children
 from purescale.checkpoint.storage import Place
@@ -23,7 +30,7 @@ from purescale.optim.optimizer import bind
 from purescale.optim.param_groups import param_groups
 from purescale.optim.rates import rate_at
 from purescale.optim.schedulers import ScheduledRate
-from purescale.optim.state import COUNT, LAGS, LOADER
+from purescale.optim.state import COUNT, LOADER
 from purescale.optim.torch_optimizer import REST
 from purescale.sharding.unshard import whole_lags
 from purescale.trees.lags import Lags
@@ -42,17 +49,16 @@ def swapped(tree: PyTree, key: str, new: Any) -> tuple[PyTree, Any]:
     return with_children(tree, children | {first: new}), old
 
 
-def refuse_states(tree: PyTree, path: str = "") -> None:
-    """torch keeps an optimizer's options with its state. Ours does not know them, so the user must tell."""
+def refuse_from_torch(tree: PyTree, path: str = "") -> None:
+    """Only its optimizer knows what torch's dict makes of such a state."""
     children = children_of(tree) or {}
-    slots = {str(key).partition("@")[0] for key in children}
-    if COUNT in slots and slots & {LAGS, REST}:
+    if {str(key).partition("@")[0] for key in children} >= {COUNT, REST}:
         raise ValueError(
-            f"{path or 'the tree'!r} is an optimizer's state, which torch stores with the optimizer's "
-            f"options: pass optimizers={{{path or 'KEY'!r}: (opt, params)}}"
+            f"{path or 'the tree'!r} is a state of from_torch: "
+            f"pass optimizers={{{path or 'KEY'!r}: (opt, params)}}"
         )
     for key, child in children.items():
-        refuse_states(child, join(path, str(key)))
+        refuse_from_torch(child, join(path, str(key)))
 
 
 def as_torch_state(
@@ -79,7 +85,7 @@ def as_torch_state(
     }
     others = {}
     for (path, *keys), value in flattened(flat.pop("state"), ()):
-        slot, full = ".".join(map(str, keys)), (*key.split("."), "state", path, *keys)
+        slot, full = dotted(tuple(keys)), (*key.split("."), "state", path, *keys)
         if not (isinstance(value, Tensor) and value.is_meta):
             others[f"state.{path}.{slot}"], key_paths[f"{key}.state.{path}.{slot}"] = value, full
         elif (slot, path) in places:
@@ -116,7 +122,7 @@ def state_dict_in(folder: Place, key: str) -> Any:
         return whole(name, stored) if tensor.numel() == 1 else tensor
 
     for keys, value in values.items():
-        if is_within(name := ".".join(map(str, keys)), key):
+        if is_within(name := dotted(keys), key):
             require_read(name, value)
             parent = reduce(lambda node, step: node.setdefault(step, {}), keys[:-1], root)
             parent[keys[-1]] = lazy(name, value) if isinstance(value, StoredTensor) else value

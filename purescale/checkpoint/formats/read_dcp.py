@@ -1,21 +1,24 @@
-"""Reading torch.distributed.checkpoint into any layout: a restore, and `unflatten_state` for optimizers."""
+"""Reading torch.distributed.checkpoint into any layout: a restore, under the names that we use."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from purescale.checkpoint.data_files import StepReader
 from purescale.checkpoint.formats.dcp_files import DcpReader, require_read
-from purescale.checkpoint.formats.dcp_optimizers import UPDATES, refuse_states, state_dict_in, swapped
+from purescale.checkpoint.formats.dcp_optimizers import UPDATES, refuse_from_torch, state_dict_in, swapped
+from purescale.checkpoint.formats.dcp_slots import by_slot, own_counts
 from purescale.checkpoint.matching import Match
-from purescale.checkpoint.names import is_within, nodes_in
+from purescale.checkpoint.names import NamedTree, is_within, nodes_in
 from purescale.checkpoint.restore import Restore
-from purescale.checkpoint.steps import checked_backend, read_step
-from purescale.checkpoint.storage import Location
+from purescale.checkpoint.steps import checked_backend, on_any_rank, read_step
+from purescale.checkpoint.storage import Damaged, Location
 from purescale.comm import Backend
-from purescale.comm.agreement import raising_together
+from purescale.comm.agreement import on_first_rank, raising_together
 from purescale.optim import Optimizer, unflatten_state
+from purescale.optim.rates import require
 from purescale.trees.dry import refuse_in_dry_run
+from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, ancestors, join, without_wrappers
 
 
@@ -35,12 +38,13 @@ def read_dcp(
 
     Args:
         directory: The folder or URL that holds `.metadata`, or one with such folders named `step-<n>`.
-        like: As for `restore`. Parameters stand for a module's state dict.
+        like: As for `restore`. Parameters stand for a module's state dict, and a built-in optimizer's state
+            for the dict of `get_optimizer_state_dict`. As in `restore`, rates and options are not compared.
         backend: The ranks that read together; None for one process.
         strict: With False, `like` may leave out parts of an entry, such as a model's buffers.
         updates: The number of updates so far, if a rate reads it and torch kept none (SGD, Muon).
-        optimizers: As for `write_dcp`. These states go through `unflatten_state`, which checks their rates
-            and other options. Rank 0 reads them, a tensor at a time.
+        optimizers: As for `write_dcp`; a state of `from_torch` needs it. These states go through
+            `unflatten_state`, which checks `param_groups`. Rank 0 reads them, a tensor at a time.
         new_options: As for `unflatten_state`.
 
     Raises:
@@ -54,25 +58,30 @@ def read_dcp(
     """
     refuse_in_dry_run("reading a checkpoint")
     backend, optimizers = checked_backend(backend), optimizers or {}
+    if updates is not None:
+        require("updates", updates)
     for key in optimizers:
         like = swapped(like, key, {})[0]
 
-    def match(reader: StepReader) -> Match:
+    def match(reader: StepReader, counts: Mapping[str, Any]) -> Match:
         if not isinstance(reader, DcpReader):
             raise ValueError(f"{reader.folder} was written by ps.save: read it with ps.restore")
-        refuse_states(like)
-        others = (x for x in reader.manifest.entries if not any(is_within(x.names[0], k) for k in optimizers))
-        reader.manifest = replace(reader.manifest, entries=tuple(others))
+        refuse_from_torch(like)
+        named, stored = NamedTree(like), reader.manifest.by_name
+        others = {name: x for name, x in stored.items() if not any(is_within(name, k) for k in optimizers)}
+        entries, fills = by_slot(named, others, counts, updates)
         asked = {without_wrappers(name) for path, _ in nodes_in(like) for name in (path, *ancestors(path))}
-        for (name,), (value,) in reader.manifest.entries:
+        for name, entry in entries.items():
             if without_wrappers(name) in asked:
-                require_read(name, value)
-        return Match(like, reader, backend, strict, keeps=False)
+                require_read(name, entry.copies[0])
+        return Match(named, reader, backend, strict, entries=entries, fills=fills)
 
     def read(reader: StepReader) -> PyTree:
-        stored = reader.manifest.by_name
-        tree = Restore(raising_together(backend, partial(match, reader)), donate=False).read()
-        for key, (opt, params) in optimizers.items():
+        stored, counts = reader.manifest.by_name, {}
+        if on_any_rank(backend, lambda: any(isinstance(node, Lags) for _, node in nodes_in(like))):
+            counts = on_first_rank(backend, partial(own_counts, reader), kinds=[Damaged])
+        tree = Restore(raising_together(backend, partial(match, reader, counts)), donate=False).read()
+        for key, (opt, params) in sorted(optimizers.items()):
             load = partial(state_dict_in, reader.folder, key) if backend.rank == 0 else lambda: None
             saved, count = raising_together(backend, load), stored.get(join(key, UPDATES))
             step = count.copy_of(0) if count and updates is None else updates

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from purescale.checkpoint.data_files import host_copy
-from purescale.checkpoint.formats.dcp_files import KeyPath, flattened
-from purescale.checkpoint.formats.dcp_optimizers import as_torch_state, refuse_states, swapped
+from purescale.checkpoint.formats.dcp_files import KeyPath, dotted
+from purescale.checkpoint.formats.dcp_optimizers import as_torch_state, refuse_from_torch, swapped
+from purescale.checkpoint.formats.dcp_slots import by_parameter
 from purescale.checkpoint.formats.private import storage_info
 from purescale.checkpoint.lookup import routed
 from purescale.checkpoint.manifest import DCP_METADATA, MANIFEST, ManifestEntry, StoredTensor
 from purescale.checkpoint.names import Claim, NamedTree
-from purescale.checkpoint.save_plan import agree_on_entries, claims_to_save, held_slices
+from purescale.checkpoint.save_plan import agree_on_entries, claims_to_save, held_slices, lags_in
 from purescale.checkpoint.steps import agreed, checked_backend, unshared
 from purescale.checkpoint.storage import Location, Place, for_each, make_folder, names_in, written_whole
 from purescale.comm import Backend
@@ -41,14 +42,16 @@ def write_dcp(
 
     Args:
         directory: A folder or URL that all ranks share, and that holds no checkpoint yet.
-        tree: As for `save`. Parameters stand for a module's state dict.
+        tree: As for `save`. Parameters stand for a module's state dict. A built-in optimizer's state gets
+            torch's names, `state.<parameter>.<slot>`, and each parameter its `step`.
         backend: The ranks that hold the tree; None for one process.
         optimizers: For each dotted key that holds an optimizer's state, the optimizer and its parameters.
             The state is then written as `get_optimizer_state_dict` gives it, with `param_groups`.
+            One of `from_torch` needs this. So does torch, to load NAdam's or your own optimizer's.
 
     Raises:
-        ValueError, TypeError: On every rank, for a leaf that cannot be stored or that differs by rank, for a
-            state that `optimizers` does not name, or if there is a checkpoint already.
+        ValueError, TypeError: On every rank, for a leaf that cannot be stored or that differs by rank, or if
+            there is a checkpoint already.
 
     Example:
         >>> opt, params = ps.optim.adamw(), ps.functional(nn.Linear(2, 2))[1]
@@ -58,17 +61,17 @@ def write_dcp(
     refuse_in_dry_run("write_dcp")
     (folder,) = agreed(backend := checked_backend(backend), directory)
     key_paths: dict[str, KeyPath] = {}
-    for key, (opt, params) in (optimizers or {}).items():
+    for key, (opt, params) in sorted((optimizers or {}).items()):
         flat, renamed = as_torch_state(key, opt, params, swapped(tree, key, None)[1], backend)
         tree, key_paths = swapped(tree, key, flat)[0], key_paths | renamed
-    values: dict[str, Any] = {}
+    lags, values = lags_in(tree, backend), dict[str, Any]()
 
     def check() -> tuple[NamedTree, dict[str, Claim]]:
         backend.checks.require()
-        refuse_states(tree)
+        refuse_from_torch(tree)
         nodes = {}
-        for keys, node in flattened(tree, ()):
-            if (path := ".".join(map(str, keys))) in nodes:
+        for keys, node in by_parameter(tree, lags, key_paths):
+            if (path := dotted(keys)) in nodes:
                 raise ValueError(f"two leaves of the tree have the name {path!r}; rename one of them")
             nodes[path], own, keys = node, NamedTree({path: node}), key_paths.get(path, keys)
             if not isinstance(node, Tensor | np.ndarray | Params | Sharded):
@@ -130,7 +133,7 @@ def _write_metadata(
     for names, (stored,) in entries:
         own = chunks[names[0]]
         for keys in filter(None, map(key_paths.__getitem__, names)):  # Tied names point at the same bytes.
-            metadata.planner_data[name := ".".join(map(str, keys))] = keys
+            metadata.planner_data[name := dotted(keys)] = keys
             metadata.storage_data |= {dcp.MetadataIndex(name, offsets): place for offsets, _, place in own}
             metadata.state_dict_metadata[name] = dcp.BytesStorageMetadata()
             if isinstance(stored, StoredTensor):
