@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,7 +66,11 @@ def saved_tensor_hooks_allowed() -> bool:
 def keep_until_backward_ends(value: object) -> None:
     """Autograd has joined its streams by then. Only its engine can tell when that is."""
     if torch._C._current_graph_task_id() != -1:
-        torch.autograd.Variable._execution_engine.queue_callback(lambda _=value: None)
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_ignore, value))
+
+
+def _ignore(value: object) -> None:
+    pass
 
 
 def is_view_of(result: Tensor, source: Tensor) -> bool:

@@ -3,6 +3,7 @@
 Only a call that is being compiled imports this, since the decorators import the compiler.
 """
 
+from functools import partial
 from typing import Any
 
 import optree
@@ -15,9 +16,9 @@ from purescale.layout.unreached import Unreached, unmarked
 from purescale.optim import private
 from purescale.optim.combinators import innermost
 from purescale.optim.from_torch import FromTorch
+from purescale.optim.metrics import by_name, measured
 from purescale.optim.optimizer import Optimizer, bind, transform_of
 from purescale.optim.recording import recording
-from purescale.optim.step import by_name, measured, step
 from purescale.optim.trees import apart_from, by_path
 from purescale.trees.outline import PyTree
 from purescale.trees.params import Structure
@@ -27,11 +28,11 @@ _CONSTANTS: dict[int, Any] = {}
 _STALE_MARK = "the unreached gradient of {} was written to through a view. Write to the whole tensor"
 
 
-def compiled_step(opt: Optimizer, trees: PyTree, backend: Backend | None, **options: Any) -> Any:
+def compiled_step(step: Any, opt: Optimizer, trees: PyTree, backend: Backend | None, **options: Any) -> Any:
     """`trees` are the parameters, the state and the gradients."""
     is_foreign = any(isinstance(inner, FromTorch) for inner in innermost(transform_of(opt)))
     if is_foreign or isinstance(trees[0], Sharded) or (backend is not None and backend.size > 1):
-        return _eagerly(opt, *trees, backend, **options)
+        return _eagerly(step, opt, *trees, backend, **options)
     leaves, spec = private.tree_flatten(trees)
     unused = [type(x) is Unreached and None in x._mark.spans for x in leaves]
     leaves = [unmarked(x) for x in leaves]
@@ -44,9 +45,12 @@ def compiled_step(opt: Optimizer, trees: PyTree, backend: Backend | None, **opti
     return (*moved, by_name(*logged)) if logged else moved
 
 
-_eagerly = torch.compiler.disable(
-    step, reason="ps.step is one graph only on a plain tree and one rank, without from_torch"
+@partial(
+    torch.compiler.disable,
+    reason="ps.step is one graph only on a plain tree and one rank, without from_torch",
 )
+def _eagerly(step: Any, *args: Any, **options: Any) -> Any:
+    return step(*args, **options)
 
 
 def _described(x: Any) -> Any:

@@ -9,15 +9,12 @@ from torch import Tensor
 from purescale.comm import Backend
 from purescale.layout.ownership import empties_like, is_adoptable, is_exclusive, release
 from purescale.optim import rates
-from purescale.optim.built_in import BuiltIn
 from purescale.optim.combinators import innermost, with_states
 from purescale.optim.elementwise import Elementwise
-from purescale.optim.from_torch import FromTorch
+from purescale.optim.metrics import by_name, measured
 from purescale.optim.optimizer import Bound, Optimizer, bind
-from purescale.optim.state import COUNT
 from purescale.optim.transform import Context, Transform, Updates, choose
 from purescale.optim.trees import apart_from, is_traced, leaves_of, part, paths_of
-from purescale.sharding import global_norm
 from purescale.trees.dry import note_role
 from purescale.trees.outline import PyTree
 from purescale.trees.private import is_transformed
@@ -86,7 +83,9 @@ def step(
     if torch.compiler.is_dynamo_compiling():
         from purescale.optim.compiling import compiled_step
 
-        return compiled_step(opt, (params, state, grads), backend, donate=donate, when=when, metrics=metrics)
+        return compiled_step(
+            step, opt, (params, state, grads), backend, donate=donate, when=when, metrics=metrics
+        )
     with named_range("optimizer step"):
         note_role("state", state)
         bound = bind(opt, params, backend)
@@ -96,21 +95,6 @@ def step(
     note_role("weights", result[0])
     note_role("state", result[1])
     return (*result, by_name(*logged)) if metrics else result
-
-
-def measured(
-    bound: Bound, grads: PyTree, state: PyTree, weights: PyTree, context: Context
-) -> tuple[Context, list[rates.Scalar]]:
-    """The context with the gradients' norm, and that norm followed by each rate."""
-    metrics: list[rates.Scalar] = [norm := global_norm(grads, context.backend)]
-    for transform, own, _ in with_states(bound.transform, state, weights):
-        if isinstance(transform, BuiltIn | FromTorch) and transform.lr is not None:
-            metrics.append(rates.rate_at(transform.lr, rates.read_count(own[COUNT])))
-    return context._replace(norm=(grads, norm)), metrics
-
-
-def by_name(norm: rates.Scalar, *found: rates.Scalar) -> dict[str, rates.Scalar]:
-    return {"grad_norm": norm} | {f"lr_{n}" if n else "lr": rate for n, rate in enumerate(found)}
 
 
 def _moved(
