@@ -6,6 +6,7 @@
 from itertools import combinations
 
 import pytest
+import torch
 from hypothesis import Phase, given, settings
 
 import purescale as ps
@@ -43,3 +44,9 @@ def test_the_docs_say_what_combines():
 def test_each_pair_of_features_is_drawn():
     drawn = [features_of(job, plan) for job, *plans in draw(0, 1000) for plan in plans]
     assert [pair for pair in combinations(FEATURES, 2) if not any(x.issuperset(pair) for x in drawn)] == []
+
+
+def test_all_ranks_gather_a_bias_that_only_one_adds():
+    plan = Plan({"tensor": 4}, (5,), zero=1, offload=True, bucket_bytes=300, remat=r"\d\.inner")
+    plan = plan._replace(remat_policy="selective", compute_dtype=torch.float16)
+    check(Job(chained=False, heads=3, frozen=r"(0|5)\.weight"), Plan({"data": 1}, (1,)), plan)

@@ -154,7 +154,8 @@ def start(x: Tensor, group: Group, before: AxisSharding, after: AxisSharding) ->
 
 
 def _as_term(group: Group, x: Tensor) -> Tensor:
-    return torch.zeros_like(x) if group.rank else x
+    """Every rank reads `x` here, since a lazy weight's ranks must ask for its gather together."""
+    return torch.zeros_like(x) if group.rank else x.clone()
 
 
 def _all_reduce(x: Tensor, group: Group) -> Handle[Tensor]:

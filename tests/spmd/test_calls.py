@@ -91,9 +91,9 @@ def write_to_array(x):
     return before, y + x
 
 
-def zero_a_column(x: torch.Tensor) -> torch.Tensor:
-    x[:, 0] = 0
-    return x
+def zero_a_column(x):
+    """TorchScript runs its operators past `__torch_function__`."""
+    return torch.jit.CompilationUnit("def f(x):\n    x[:, 0] = 0\n    return x\n").f(x) * 1
 
 
 def kernel(x, mask, y):
@@ -144,7 +144,7 @@ def test_a_call_equals_plain_torch(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("write", [DoubleInPlace.apply, lambda x: torch.jit.script(zero_a_column)(x) * 1])
+@pytest.mark.parametrize("write", [DoubleInPlace.apply, zero_a_column])
 def test_a_write_around_the_rules_is_refused(write):
     with pytest.raises(ps.CollectiveError, match="wrote to another view"):
         on_two_ranks(lambda x: (write(x[:, 1:]), x), 1)
