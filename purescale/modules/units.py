@@ -21,6 +21,7 @@ from purescale.modules.snapshot import Snapshot
 from purescale.modules.weights import value_of
 from purescale.spmd.tensor import local_of
 from purescale.trees.private import never_compile, nodes_made
+from purescale.trees.split_value import SplitValue
 from purescale.trees.templates import Opaque, Survey
 
 Units: TypeAlias = tuple[GatheredUnit, ...]
@@ -39,7 +40,9 @@ class UnitBoundaries(Opaque):
     def __call__(self, clone: Clone) -> None:
         members: dict[GatheredUnit, tuple[str, str]] = {}
         for name in clone.snapshot.parameters:
-            if isinstance(weight := local_of(value_of(clone.tensors[name])), UnitWeight):
+            if isinstance(weight := clone.tensors[name], SplitValue):
+                weight = local_of(value_of(weight))
+            if isinstance(weight, UnitWeight):
                 unit, path = weight.place()
                 if unit is not None and unit not in members:
                     members[unit] = name, path

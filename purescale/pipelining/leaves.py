@@ -33,7 +33,9 @@ class LeafWeights:
 
     def __init__(self, space: Workspace, weights: Mapping[str, Tensor], session: Session) -> None:
         session.wait()
-        layout, weights = space.layout, {path: local_of(weight) for path, weight in weights.items()}
+        layout = space.layout
+        if space.split_weights:
+            weights = {path: local_of(weight) for path, weight in weights.items()}
         self.session, self.mesh, self._outline = session, space.mesh, layout.outline
         self._entries = {entry.path: entry for bucket in layout.held for entry in bucket.entries}
         self._buckets = {entry.path: n for n, bucket in enumerate(layout.held) for entry in bucket.entries}
@@ -41,8 +43,10 @@ class LeafWeights:
         for path in self.weights.keys() - layout.outline.frozen:
             hook = partial(LeafWeights._take_grad, proxy(self), path)
             self.weights[path].requires_grad_().register_post_accumulate_grad_hook(hook)
-        with torch.enable_grad():
-            self.wholes = {path: space.as_whole(0, path, weight) for path, weight in self.weights.items()}
+        self.wholes = self.weights
+        if space.split_weights:
+            with torch.enable_grad():
+                self.wholes = {path: space.as_whole(0, path, x) for path, x in self.weights.items()}
         self.paths = {id(weight): path for path, weight in self.weights.items()}
         self.may_meet_hooks = False
         """Whether any hook was registered in a forward pass. Looking for them costs time."""
