@@ -178,10 +178,10 @@ class Backend:
         longest = max(lengths)
         padded = F.pad(rows, [0, 0] * (rows.ndim - 1) + [0, longest - len(rows)])
         kept = [torch.arange(n, device=x.device) + rank * longest for rank, n in enumerate(lengths)]
-        joined = self._along_dim("all_gather", padded, dim, wait).index_select(dim, torch.cat(kept))
-        return collectives.noted(
-            "all_gather", self.group, joined, x
-        )  # Or it would pass for a lookup by rows.
+        # index_select takes no vector of a wide unsigned type. Unnoted, it would pass for a lookup by rows.
+        whole = self._along_dim("all_gather", padded, dim, wait).unsqueeze(-1)
+        joined = whole.index_select(dim % x.ndim, torch.cat(kept)).squeeze(-1)
+        return collectives.noted("all_gather", self.group, joined, x)
 
     @overload
     def reduce_scatter(self, x: Tensor, *, dim: int = ..., wait: Literal[True] = ...) -> Tensor: ...
