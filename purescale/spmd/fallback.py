@@ -48,8 +48,9 @@ def on_wholes(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             if y is wholes[id(x)]:
                 return x
             if shares_memory(y, wholes[id(x)]):
-                mesh, path = x._part.mesh, x._part.path
-                view = wrap(Part(y, mesh, mesh.whole, tuple(y.shape), y.stride(), path=path))
+                mesh, path, offset = x._part.mesh, x._part.path, x._part.offset or 0
+                offset += int(y.storage_offset() - wholes[id(x)].storage_offset())
+                view = wrap(Part(y, mesh, mesh.whole, tuple(y.shape), y.stride(), path=path, offset=offset))
                 note_view(view, x, make, gathers=True)
                 return view
         return y

@@ -115,8 +115,8 @@ def _memory(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
     if part.path is None:
         with writing(x):
             return func(part.local, *args, **kwargs)
-    if [*args[2:], kwargs.get("storage_offset")][0] is not None:
-        raise ValueError(f"as_strided takes no offset in the split weight {part.path!r}: slice it first")
+    if part.offset is not None and [*args[2:], kwargs.get("storage_offset")][0] is not None:
+        raise ValueError(f"as_strided takes an offset in the split weight {part.path!r}, not in its view")
     if (values := part.resharded.get(key := (func, torch.is_grad_enabled()))) is None:
         values = part.to(part.mesh.whole)
         if values.stride() != x.stride() or func.__name__ == "as_strided":
@@ -127,7 +127,7 @@ def _memory(func: Any, x: SplitTensor, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule_for("storage_offset")
 def _offset(func: Any, x: SplitTensor) -> Any:
-    return _memory(func, x) if x._part.aliases and x._part.aliases.base is not None else 0
+    return _memory(func, x) if x._part.aliases and x._part.aliases.base is not None else x._part.offset or 0
 
 
 def _set_data(_: Any, x: Tensor, values: Tensor) -> None:

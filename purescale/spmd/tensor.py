@@ -60,6 +60,8 @@ class Part:
     """Whether it is made of weights alone. Rules then move the other operands."""
     path: str | None = None
     """That of the weight which it is, or is a view of."""
+    offset: int | None = None
+    """For such a view, where it begins in the whole weight."""
     node: Any = None
     """The `grad_fn` that the split value had when `local` was made."""
     is_adopted: bool = False
@@ -75,7 +77,9 @@ class Part:
 
     def on(self, local: Tensor) -> "Part":
         """One of the same form, that has no views."""
-        return Part(local, self.mesh, self.sharding, self.shape, self.strides, self.is_weight, self.path)
+        return Part(
+            local, self.mesh, self.sharding, self.shape, self.strides, self.is_weight, self.path, self.offset
+        )
 
     def to(self, sharding: Sharding, dtype: torch.dtype | None = None) -> Tensor:
         """The part under another sharding, sent in `dtype`. Queries, keys and values share one all-gather."""

@@ -38,8 +38,10 @@ def _view_rule(names: str) -> Callable[[F], F]:
             def finish(meta: Tensor, make: Callable[[], Any]) -> Tensor:
                 local, sharding, gathers = next(rest)
                 is_alias = shares_memory(meta, part.meta) or func is Tensor.view
-                path, shape = part.path if is_alias else None, tuple(meta.shape)
-                view = wrap(Part(local, part.mesh, sharding, shape, meta.stride(), part.is_weight, path))
+                own = Part(local, part.mesh, sharding, tuple(meta.shape), meta.stride(), part.is_weight)
+                if is_alias and part.path is not None:
+                    own.path, own.offset = part.path, (part.offset or 0) + int(meta.storage_offset())
+                view = wrap(own)
                 if is_alias:
                     note_view(view, x, make, gathers=gathers, detaches=take is _detach)
                 return view
