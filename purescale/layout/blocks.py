@@ -1,6 +1,7 @@
 """Finding a model's repeated blocks, by which it is gathered, compiled, split and cut into stages."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from purescale.trees.outline import Outline, ancestors
@@ -15,6 +16,9 @@ def repeated_blocks(outline: Outline, within: str = "") -> frozenset[str]:
     parts = outline.names_within.keys() - outline.structure.positions.keys()
     parents = {_parent(path) for path in (*parts, *classes)}
     numbered = {path for path in parts if is_numbered(path) and within in ancestors(path)}
+    stems = {path: re.sub(r"\d", "", path) for path in numbered}
+    counts = Counter(stems.values())  # A lone name, such as "gpt2", is no number in a series.
+    numbered = {path for path in numbered if counts[stems[path]] > 1 or path.rpartition(".")[2].isdigit()}
     numbered = numbered & parents or numbered
     families = defaultdict(list)
     for path in numbered:

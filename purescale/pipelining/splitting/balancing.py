@@ -1,7 +1,8 @@
 """Choosing cuts that give the stages equal work."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -16,7 +17,7 @@ from purescale.comm import Backend
 from purescale.comm.collectives import all_gather_json
 from purescale.layout.blocks import repeated_blocks
 from purescale.modules.cloner import Cloner
-from purescale.pipelining.splitting.example import LISTS, Example, OperationHook
+from purescale.pipelining.splitting.example import HOOKING, LISTS, Example, OperationHook
 from purescale.pipelining.splitting.replay import event_name
 from purescale.pipelining.timing import now
 from purescale.trees.generators import seeded
@@ -32,7 +33,13 @@ def natural_places(cloner: Cloner) -> list[str]:
     """The repeated blocks, and the modules before, between and after them."""
     parts, numbers = cloner.snapshot.submodules, cloner.snapshot.numbers
     lists = {path for path, number in numbers.items() if issubclass(parts[number].cls, LISTS)}
-    closed = repeated_blocks(cloner.outline) - lists
+
+    def listed_blocks(within: str) -> Iterator[str]:
+        """Parts that only their names number, such as two encoders, may hold many blocks."""
+        for path in repeated_blocks(cloner.outline, within):
+            yield from [path] if ancestors(path)[-1] in lists else listed_blocks(path)
+
+    closed = set(listed_blocks("")) - lists
     closed |= {path for path, number in numbers.items() if path and number in cloner.recomputed}
     opened = {"", *lists, *(holder for path in lists for holder in ancestors(path))} - closed
     return [path for path in numbers if path and opened.issuperset(ancestors(path))]
@@ -43,10 +50,11 @@ def balanced_cuts(
     example: Example, places: Sequence[str], stages: int, loss_fn: LossFn, backend: Backend | None
 ) -> list[str]:
     """The places that make the costliest stage's forward pass the cheapest."""
-    written = 0
+    written, has_hooks = 0, False
 
     def count_writes(func: Any, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
-        nonlocal written
+        nonlocal written, has_hooks
+        has_hooks |= func in HOOKING
         output, given = call(), set(map(_address, tensors))
         is_in_place = bool(tensors) and output is tensors[0] and event_name(func).endswith("_")
         written += sum(x.numel() for x in tensors_in(output) if is_in_place or _address(x) not in given)
@@ -76,7 +84,7 @@ def balanced_cuts(
     if backend is not None:
         samples.clear()
         for seed in example.seeds * _TIMED_RUNS:
-            with seeded(seed, example.device):
+            with seeded(seed, example.device), OperationHook(count_writes) if has_hooks else nullcontext():
                 run(partial(now, example.device))
         ranks = all_gather_json(backend.group, [samples[number] for number in order])
         costs = [np.median(np.concatenate(seconds)) for seconds in zip(*ranks, strict=True)]

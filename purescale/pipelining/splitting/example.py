@@ -24,6 +24,7 @@ from purescale.trees.outline import PyTree, tensors_in
 from purescale.trees.private import keywords_of, write_count
 
 LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+HOOKING = (Tensor.register_hook, Tensor.retain_grad)
 _MOST_RUNS = 32
 _CANNOT_SPLIT = (
     "the module cannot be split at {}, as {}. Its parts must hand each other values as arguments and "
@@ -145,7 +146,10 @@ class OperationHook(TorchFunctionMode):
         kwargs = keywords_of(func, kwargs)
         if func in READS_NO_VALUE or sets_flags(func, args):
             return func(*args, **kwargs)
-        return self._run(func, partial(func, *args, **kwargs), tensors_in((args, kwargs)))
+        call = partial(func, *args, **kwargs)
+        if func in HOOKING and not args[0].requires_grad:  # Dummy weights need no gradient: hook a stand-in.
+            call = partial(func, torch.empty(0, requires_grad=True), *args[1:], **kwargs)
+        return self._run(func, call, tensors_in((args, kwargs)))
 
 
 class _OperationHashes:
