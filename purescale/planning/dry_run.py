@@ -20,7 +20,8 @@ def dry_run(fn: Callable[..., Any], *args: Any, ranks: int, rank: int = 0) -> Re
 
     Its tensors hold no data, so the model and the job may be of any size. The other ranks are taken to do as
     this one does, and experts get an even load. If `fn` makes a pipeline, it is also called for each other
-    rank of that pipeline. Tensors from before the run are neither counted nor written.
+    rank of that pipeline. Tensors from before the run are neither counted nor written. Each rank has a thread
+    of its own, so enter `no_grad` or `autocast` inside `fn`, and set signal handlers outside.
 
     Raises:
         ValueError: `fn` reads a value that depends on weights, data or other ranks.

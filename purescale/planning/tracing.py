@@ -54,7 +54,7 @@ class Trace:
 
 
 class TracedModel:
-    """A model and its loss. Of each run of equal blocks it runs two, and the second stands for the rest."""
+    """A model and its loss. Of a run of blocks of one shape, the first few stand for the rest."""
 
     def __init__(
         self,
@@ -79,11 +79,17 @@ class TracedModel:
         self.blocks = "|".join(sorted({re.sub(r"\d+", r"\\d+", re.escape(path)) for path in blocks}))
         self.dtype = torch.bfloat16 if device == "cuda" else None
         self.compile = bool(blocks) and (device == "cuda" and not experts if compile is None else compile)
-        self._blocks, self._repeats = blocks, dict[str, list[str]]()
+        self._blocks, self._repeats = blocks, dict[str, dict[str, str]]()
+        """After the last block that is run: those that are not, each with the one that stands for it."""
         for parent in {path.rpartition(".")[0] for path in blocks}:
             paths = [join(parent, name) for name, _ in model.get_submodule(parent).named_children()]
-            runs = (list(run) for _, run in groupby(paths, self._form))
-            self._repeats |= {run[1]: run[2:] for run in runs if len(run) > 2 and run[1] in blocks}
+            for _, (_, *run) in groupby(paths, self._form):
+                # Only the tail is left out, since a loop may look up a block's kind by its index.
+                kinds = [self._kind(path) for path in run]
+                last = max(map(kinds.index, kinds), default=0)
+                if run[last + 1 :] and run[last] in blocks:
+                    tail = range(last + 1, len(run))
+                    self._repeats[run[last]] = {run[n]: run[kinds.index(kinds[n])] for n in tail}
         x = inputs(example) if inputs else example
         stars = 2 * isinstance(x, Mapping) + (type(x) is tuple)
         self._stars = 0 if isinstance(model, nn.Sequential) else stars
@@ -182,12 +188,18 @@ class TracedModel:
         compiled = [self.compile and is_block for is_block in blocks]
         compiled[-1] |= compiles_loss
         pieces = recorder.costs(compiled, [is_block and (self.compile or recomputed) for is_block in blocks])
-        whole = {x: n for n, place in enumerate(places) for x in (place, *self._repeats.get(place, ()))}
+        pairs = (x for place in places for x in ({place: place} | self._repeats.get(place, {})).items())
+        whole = {place: places.index(twin) for place, twin in pairs if twin in places}
         return Trace(layout, pieces, weights, list(whole), list(whole.values()), blocks, compiles_loss)
 
     def _form(self, path: str) -> object:
         block = self.model.get_submodule(path)
         return type(block), [(x.shape, x.requires_grad) for x in block.parameters()]
+
+    def _kind(self, path: str) -> object:
+        """A block's switches, such as whether its attention has a sliding window."""
+        values = (x for part in self.model.get_submodule(path).modules() for x in vars(part).values())
+        return [x for x in values if isinstance(x, str | bool | None)]
 
     def _short_model(self) -> nn.Module:
         dropped = [path for run in self._repeats.values() for path in run]
