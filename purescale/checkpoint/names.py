@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -99,8 +100,11 @@ def children_of(node: Any) -> dict[Any, Any] | None:
 
 def with_children(node: Any, children: dict[Any, Any]) -> Any:
     """The inverse of `children_of`. As in unpickling, a dataclass's `__post_init__` does not run."""
-    if not isinstance(node, dict) and not optree.tree_is_leaf(node):
+    if type(node) not in (dict, OrderedDict) and not optree.tree_is_leaf(node):
         _, static, _, unflatten = optree.tree_flatten_one_level(node)
+        if isinstance(node, dict):  # It may flatten in another order than that of its keys.
+            places: Any = unflatten(static, list[Any](range(len(node))))
+            children = {key: children[key] for key in sorted(children, key=places.__getitem__)}
         return unflatten(static, list(children.values()))
     new, put = copy.copy(node), type(node).__setitem__ if isinstance(node, dict) else object.__setattr__
     for key, child in children.items():

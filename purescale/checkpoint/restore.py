@@ -126,11 +126,12 @@ class Restore:
         return tree
 
     def _read_lags(self, path: str, like: Lags) -> Lags:
-        stored = self._match.lags
+        stored, count = self._match.lags, COUNT.join(path.rsplit(LAGS, 1))
+        if count in self._match.kept:
+            return like.holding(like.numbers())
         lags = {own: stored.get(without_wrappers(join(path, own)), 0) for own in like.paths} if stored else {}
         if unfrozen := self._match.unfrozen.get(path):  # They start as in torch.optim, with a count of 0.
-            name = path.removesuffix(LAGS) + COUNT
-            lags |= dict.fromkeys(unfrozen, int(self._match.reader.flat(name, self._stored[name])))
+            lags |= dict.fromkeys(unfrozen, int(self._match.reader.flat(count, self._stored[count])))
         return like.holding(lags)
 
     def _read_tensor(self, path: str, like: Tensor) -> Tensor:

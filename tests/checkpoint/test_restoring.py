@@ -14,6 +14,7 @@ import purescale as ps
 from purescale.checkpoint import data_files
 from purescale.checkpoint.manifest import DTYPES, read_manifest
 from purescale.layout.ownership import is_exclusive, room_around
+from purescale.trees.private import register_node
 from tests.checkpoint.helpers import (
     Arrangement,
     arrangements,
@@ -122,6 +123,36 @@ def test_what_loaders_and_schedulers_keep_comes_back(tmp_path):
         assert repr(like.loader) == repr(progress(backend, 0).loader)
 
     simulate(run, 2)
+
+
+class Immutable(dict):
+    __setitem__ = None
+
+    def tree_flatten(self):
+        return [self[key] for key in sorted(self)], tuple(self), sorted(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys, values):
+        by_key = dict(zip(sorted(keys), values, strict=True))
+        return cls({key: by_key[key] for key in keys})
+
+
+register_node(Immutable)
+
+
+def test_a_dict_that_is_a_registered_node_is_rebuilt_its_own_way(tmp_path):
+    ps.save(tmp_path, Immutable(b=2, c=3, a=1), None, step=0)
+    found, _ = ps.restore(tmp_path, Immutable(b=0, c=0, a=0))
+    assert (type(found), found) == (Immutable, {"a": 1, "b": 2, "c": 3})
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_state_that_is_kept_keeps_its_lags(tmp_path, donate):
+    state = ps.optim.adam().init({"w": torch.ones(2)})
+    state |= {"step": state["step"] + 3, "step_lag": state["step_lag"].holding({"w": 2})}
+    ps.save(tmp_path, {"epoch": 1}, None, step=0)
+    found = ps.restore(tmp_path, {"epoch": 0, "state": state}, missing="keep", donate=donate)[0]["state"]
+    assert (found["step"], found["step_lag"].numbers()) == (3, {"w": 2})
 
 
 @pytest.mark.parametrize("there", ["_orig_mod.a._orig_mod.", "a."])
