@@ -315,11 +315,11 @@ def test_torch_loads_a_state_that_was_written_without_its_optimizer(tmp_path, na
     assert torch_steps(*back, 3) == pytest.approx(torch_steps(model, optimizer, 3), rel=1e-7)
 
 
-def ema():
+def ema(slot="ema"):
     def update(grads, state, params, backend):
-        return grads, {"ema": optree.tree_map(torch.add, state["ema"], params)}
+        return grads, {slot: optree.tree_map(torch.add, state[slot], params)}
 
-    return ps.optim.Optimizer(lambda params: {"ema": optree.tree_map(torch.clone, params)}, update)
+    return ps.optim.Optimizer(lambda params: {slot: optree.tree_map(torch.clone, params)}, update)
 
 
 @pytest.mark.parametrize(
@@ -327,7 +327,7 @@ def ema():
     [
         ps.optim.sgd(lambda count: 0.1),
         ps.optim.partition({".*weight": ps.optim.muon(0.01)}, ps.optim.nadam()),
-        ps.optim.chain(ps.optim.adam(), ema()),
+        *(ps.optim.chain(ps.optim.adam(), ema(slot)) for slot in ("ema", "updates", "state", "param_groups")),
         ps.optim.chain(ps.optim.adam(), ps.optim.sgd(0.1, 0.9)),
     ],
 )
@@ -343,6 +343,18 @@ def test_the_state_of_any_tree_comes_back(tmp_path, params):
     state = ps.step(opt := ps.optim.adam(), params, opt.init(params), params)[1]
     write_dcp(tmp_path, state, None)
     assert_same(read_dcp(tmp_path, opt.init(params)), state)
+
+
+def test_what_only_looks_like_an_optimizers_state_comes_back(tmp_path):
+    def tree(value):
+        state = ps.optim.adam().init(torch.ones(2))
+        stacked = optree.tree_map(lambda x: torch.stack([x, x]), state)
+        stacked["step"] += value
+        return {"loader": {"step": value, "step_lag": value, "rest": [value]}, "ensemble": stacked}
+
+    write_dcp(tmp_path, tree(1), None)
+    found = read_dcp(tmp_path, tree(0))
+    assert (found["loader"], found["ensemble"]["step"].tolist()) == (tree(1)["loader"], [1, 1])
 
 
 def test_each_rank_reads_only_its_own_chunks_of_a_state(tmp_path):

@@ -52,7 +52,8 @@ def swapped(tree: PyTree, key: str, new: Any) -> tuple[PyTree, Any]:
 def refuse_from_torch(tree: PyTree, path: str = "") -> None:
     """Only its optimizer knows what torch's dict makes of such a state."""
     children = children_of(tree) or {}
-    if {str(key).partition("@")[0] for key in children} >= {COUNT, REST}:
+    slots = {str(key).partition("@")[0]: child for key, child in children.items()}
+    if REST in slots and isinstance(slots.get(COUNT), Tensor):
         raise ValueError(
             f"{path or 'the tree'!r} is a state of from_torch: "
             f"pass optimizers={{{path or 'KEY'!r}: (opt, params)}}"

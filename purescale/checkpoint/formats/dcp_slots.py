@@ -20,6 +20,7 @@ from purescale.optim.state import COUNT, IS_UNREAD, LAGS, MOMENTS
 from purescale.trees.lags import Lags
 from purescale.trees.outline import PyTree, join, without_wrappers
 
+_TORCH_KEYS = ("state", "param_groups", UPDATES)
 _OWN_COUNT = re.compile(rf"(.*\.)?state\.(.*\.)?{COUNT}")
 
 
@@ -28,7 +29,7 @@ def by_parameter(
 ) -> Iterator[tuple[KeyPath, Any]]:
     """The flattened tree, with counts for lags. Moments stay in place, and their names join `key_paths`."""
     found = dict(nodes := list(flattened(tree, ())))
-    states = [keys[:-1] for keys in found if keys[-1:] == (LAGS,) and (*keys[:-1], COUNT) in found]
+    states = [keys[:-1] for keys in found if keys[-1:] == (LAGS,) and _fits_torch(keys[:-1], found)]
     slots = {(*state, slot) for state in states for slot in (COUNT, LAGS, *MOMENTS)}
     for keys, node in nodes:
         within = next((keys[:n] for n in range(len(keys) + 1) if keys[:n] in slots), ("",))
@@ -40,13 +41,19 @@ def by_parameter(
             for path in node.paths:
                 count = torch.tensor(total - lags[id(node)].get(path, 0), dtype=torch.float32, device="cpu")
                 yield _key_path(state, path, COUNT), count
-        elif isinstance(node, Lags):  # A chain has prefixed its slots, which then keep our names.
+        elif isinstance(node, Lags):  # Its state keeps our names, as when a chain has prefixed them.
             yield from flattened(lags[id(node)], keys)
         else:
             for (name, *tied), *_ in NamedTree({dotted(keys): node}).claims.values() if slot else ():
                 key_paths[name] = _key_path(state, name[len(dotted(within)) + 1 :], slot)
                 key_paths |= dict.fromkeys(tied, ())
             yield keys, node
+
+
+def _fits_torch(state: KeyPath, found: Mapping[KeyPath, Any]) -> bool:
+    """Whether it is one optimizer's, with no slot of a user's in the way of torch's keys."""
+    is_one = isinstance(found[*state, LAGS], Lags) and getattr(found.get((*state, COUNT)), "ndim", None) == 0
+    return is_one and {(*state, key) for key in _TORCH_KEYS}.isdisjoint(x[: len(state) + 1] for x in found)
 
 
 def _key_path(state: KeyPath, parameter: str, slot: str | int) -> KeyPath:
@@ -73,7 +80,7 @@ def by_slot(
     entries, fills = dict(stored), dict[str, int]()
     for path, lags in like.nodes:
         if isinstance(lags, Lags) and (prefix := path.removesuffix(LAGS)) + COUNT not in stored:
-            keys = [prefix + key for key in ("state", "param_groups", UPDATES)]
+            keys = [prefix + key for key in _TORCH_KEYS]
             if theirs := {x: entries.pop(x) for x in stored if any(is_within(x, key) for key in keys)}:
                 renamed, numbers = _state_by_slot(like, prefix, lags.paths, theirs, counts, updates)
                 entries, fills = entries | renamed, fills | numbers

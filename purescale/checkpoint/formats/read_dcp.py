@@ -43,8 +43,8 @@ def read_dcp(
         backend: The ranks that read together; None for one process.
         strict: With False, `like` may leave out parts of an entry, such as a model's buffers.
         updates: The number of updates so far, if a rate reads it and torch kept none (SGD, Muon).
-        optimizers: As for `write_dcp`; a state of `from_torch` needs it. These states go through
-            `unflatten_state`, which checks `param_groups`. Rank 0 reads them, a tensor at a time.
+        optimizers: As for `write_dcp`. `from_torch` needs it, as does your own optimizer for torch's dict.
+            These go through `unflatten_state`, which checks `param_groups`. Rank 0 reads a tensor at a time.
         new_options: As for `unflatten_state`.
 
     Raises:
