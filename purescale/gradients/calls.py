@@ -185,7 +185,7 @@ class LossCall:
         self.cache.checked.add("rows")
         seeds, tensors = [base % 2**63 for base in self.draws.bases], [x for _, x in batch.tensors()]
         self.draws.bases = require_same_rows(
-            self.space.sharers, tensors, batch.listed_values(), seeds, may_wait=is_first
+            self.space.sharers, tensors, batch.list_checksums(), seeds, may_wait=is_first
         )
         if (
             self.space.layout.size(*SEQUENCE_AXES) > 1

@@ -23,7 +23,7 @@ class SameBatchCheck:
         self._call, self._pipe, self._on_gpus = call, pipe, list[Tensor]()
 
     def note(self, batch: CutBatch) -> None:
-        tensors, listed = (batch.tensors(), batch.listed_values()) if self._pipe.size > 1 else ([], [])
+        tensors, listed = (batch.tensors(), batch.list_checksums()) if self._pipe.size > 1 else ([], [])
         self._comparison = BatchComparison(self._pipe, [x for _, x in tensors], listed)
 
     def vote(self, *flags: int) -> Handle[tuple[Agreed, str | None]]:

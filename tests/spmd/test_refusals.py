@@ -124,7 +124,9 @@ def test_large_batches_are_compared_in_every_value(dtype):
 
 
 @pytest.mark.parametrize("axis", ["tensor", "pipe"])
-@pytest.mark.parametrize("hold", [list, np.array, lambda texts: [{"text": x} for x in texts]])
+@pytest.mark.parametrize(
+    "hold", [list, np.array, lambda xs: [{"text": x} for x in xs], lambda xs: [[x.encode()] for x in xs]]
+)
 def test_rows_that_no_tensor_holds_are_compared_too(axis, hold):
     def run(backend):
         mesh, weights = backend.mesh(**{axis: 2}), {"w": torch.ones(1)}
@@ -138,5 +140,17 @@ def test_rows_that_no_tensor_holds_are_compared_too(axis, hold):
         assert fn(params, hold(["a", "b"])) == 1
         with pytest.raises(ValueError, match=r"rank 0 and rank 1 .*were given different"):
             fn(params, hold(["a", "bc"[mesh.rank]]))
+
+    ps.launch(run, ranks=2, engine="simulated")
+
+
+def test_equal_lists_need_not_be_one_object():
+    def run(backend):
+        mesh = backend.mesh(tensor=2)
+        fn, params = (
+            ps.evaluate(lambda p, _: ps.Sum(p["w"].sum()), mesh),
+            ps.shard({"w": torch.ones(1)}, mesh),
+        )
+        assert fn(params, [[1, "a"]] * 2 if mesh.rank else [[1, "a"], [1, "a"]]) == 1
 
     ps.launch(run, ranks=2, engine="simulated")

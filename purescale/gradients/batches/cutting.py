@@ -153,8 +153,8 @@ class CutBatch:
             for path, tensor in source.tensors()
         ]
 
-    def listed_values(self) -> list[str]:
-        return [text for source in self._batches for text in source.listed_values()]
+    def list_checksums(self) -> list[int]:
+        return [checksum for source in self._batches for checksum in source.list_checksums()]
 
     def __getitem__(self, index: int) -> PyTree:
         source, rows = self.source(index), self._parts[index] if index < len(self._parts) else range(0)

@@ -1,5 +1,6 @@
 """One batch, of any type, taken apart into the arrays that it holds."""
 
+import marshal
 from array import ArrayType
 from collections import deque
 from collections.abc import Callable, Iterable, KeysView, Sequence, ValuesView
@@ -8,6 +9,7 @@ from operator import add, eq, getitem
 from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any, SupportsIndex
+from zlib import crc32
 
 import numpy as np
 import optree
@@ -97,11 +99,14 @@ class Batch:
         pairs = zip(map(self._survey.path_to, self._survey.holes), map(as_tensor, self._arrays), strict=True)
         return [(path, x) for path, array in sorted(pairs, key=lambda p: p[0]) for x in tensors_of(array)]
 
-    def listed_values(self) -> list[str]:
-        """The texts and numbers in each plain list or array of texts, spelt alike on any rank."""
-        lists: list[Any] = [x for x in self.plain_lists if isinstance(x, list | tuple)]
+    def list_checksums(self) -> list[int]:
+        """Of the texts and numbers in each outermost plain list or array of texts, alike on any rank."""
+        plain = {id(x): x for x in self.plain_lists if type(x) in (list, tuple)}
+        lists: list[Any] = [x for x in plain.values() if id(self._survey.holder_of(x)) not in plain]
         lists += [x.tolist() for x in self._arrays if isinstance(x, np.ndarray) and x.dtype.kind in "OSU"]
-        return sorted(repr([x for x in optree.tree_leaves(items) if type(x) in _PLAIN]) for items in lists)
+        values = ([x for x in optree.tree_leaves(items) if type(x) in _PLAIN] for items in lists)
+        # Later versions of the format also tell which equal values are one object.
+        return sorted(crc32(marshal.dumps(each, 2)) for each in values)
 
     def whole(self, device: torch.device | None = None, *, copy: bool = False) -> PyTree:
         return _filled(self._survey, map(Mover(device, copy=copy), self._arrays))

@@ -21,12 +21,12 @@ _OTHER_ROWS = (
 class BatchComparison:
     """This rank's part in comparing the batches of `peers`, on a vote of the hosts that adds up `ballot`s.
 
-    Equal batches' ballots cancel. If any batch is on a GPU, the vote covers only the shapes and the values
-    that are `listed` in Python, and the `checksum`s are left to `differing_pair`.
+    Equal batches' ballots cancel. If any batch is on a GPU, the vote covers only the shapes and the `listed`
+    checksums of Python's lists, and the `checksum`s are left to `differing_pair`.
     """
 
     def __init__(
-        self, peers: Backend, tensors: Sequence[Tensor], listed: Sequence[str], *, may_wait: bool = False
+        self, peers: Backend, tensors: Sequence[Tensor], listed: Sequence[int], *, may_wait: bool = False
     ) -> None:
         checksum = checksum_of(tensors, peers.device)
         self._peers, self.checksum = peers, checksum.cpu() if may_wait else checksum
@@ -60,7 +60,7 @@ def verdict_on_pair(fault: str, pair: int) -> str | None:
 
 
 def require_same_rows(
-    sharers: Backend, tensors: Sequence[Tensor], listed: Sequence[str], seeds: list[int], *, may_wait: bool
+    sharers: Backend, tensors: Sequence[Tensor], listed: Sequence[int], seeds: list[int], *, may_wait: bool
 ) -> list[int]:
     """For the ranks along the tensor and context axes, before they compute. All get the first one's seeds.
 
