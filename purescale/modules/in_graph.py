@@ -20,6 +20,8 @@ class TracedModule(Opaque):
     module: nn.Module
 
     def __init__(self, cloner: Cloner) -> None:
+        if torch.compiler.is_dynamo_compiling():  # What a trace makes has no address for `_prepare`.
+            break_graph("an apply is made here. Make it before the compiled function runs")
         self._cloner = cloner
 
     def __reduce__(self) -> tuple[Any, ...]:

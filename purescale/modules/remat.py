@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
+from itertools import chain
+from operator import is_not
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -129,8 +131,8 @@ class _Rewinder:
         def note(root: nn.Module) -> None:
             if id(vars(root)) in seen:
                 return
-            for state in map(vars, modules := list(root.modules())):
-                if id(state) not in seen and (table := state[BUFFERS]):
+            for module in (modules := list(root.modules())):
+                if id(state := vars(module)) not in seen and (table := getattr(module, BUFFERS)):
                     self._buffers.append((table, copies := _copies(table)))
                     large.extend((copies, k, x, write_count(x)) for k, x in table.items() if _is_large(x))
                 seen[id(state)] = state
@@ -149,15 +151,16 @@ class _Rewinder:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        present = _swap(self._containers)
-        buffers = [(table, table | _copies(before)) for table, before in self._buffers]
+        containers = [(x, x.copy()) for x, _ in self._containers]
+        buffers = [(table, dict(table.items())) for table, _ in self._buffers]
+        copies = [(table, _copies(before)) for table, before in self._buffers]
         # Like the buffers that they stand for, copies must outlive their use on any stream.
-        keep_until_backward_ends((self._buffers, buffers))
-        present += _swap(buffers)
+        keep_until_backward_ends((self._buffers, copies))
+        _restore(self._containers, copies)
         try:
             yield
         finally:
-            _swap(present[::-1])
+            _restore(containers, buffers)
 
 
 def _copies(table: dict[str, Any]) -> dict[str, Any]:
@@ -168,14 +171,19 @@ def _is_large(buffer: Tensor | None) -> bool:
     return buffer is not None and buffer.numel() > SMALL
 
 
-def _swap(contents: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """Give each container these contents, and return its own. In place, since others may refer to it."""
-    own = []
-    for container, items in contents:
-        own.append((container, container.copy()))
-        container.clear()
-        (container.extend if type(container) is list else container.update)(items)
-    return own
+def _restore(containers: list[tuple[Any, Any]], buffers: list[tuple[Any, dict[str, Any]]]) -> None:
+    """In place, since others may refer to them. One that has not changed may be in a loop's hands."""
+    for container, items in containers:
+        if len(container) != len(items) or (items and any(map(is_not, _parts(container), _parts(items)))):
+            container.clear()
+            (container.extend if type(container) is list else container.update)(items)
+    for table, values in buffers:
+        for name, buffer in values.items():  # A TorchScript module's table is no dict.
+            table[name] = buffer
+
+
+def _parts(container: Any) -> Iterable[Any]:
+    return chain(container, container.values()) if isinstance(container, dict) else container
 
 
 def unoptimised(work: Callable[[], Any]) -> Any:

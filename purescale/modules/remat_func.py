@@ -23,7 +23,7 @@ def recompute_transformed(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any
     if any(map(is_cache, (*args, *kwargs.values()))):
         return fn(*args, **kwargs)  # What the call appends to it must reach the caller.
     modules = [x for x in Survey((fn, args, kwargs)).reached.values() if isinstance(x, nn.Module)]
-    tables = [table for module in modules if (table := vars(module)[BUFFERS])]
+    tables = [table for module in modules if (table := getattr(module, BUFFERS))]
     survey = Survey(everything := (fn, args, kwargs, tables))
     tensors, buffers = survey.holes, {id(buffer) for table in tables for buffer in table.values()}
     written = [at for at, tensor in enumerate(tensors) if id(tensor) in buffers]

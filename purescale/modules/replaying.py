@@ -84,7 +84,7 @@ def modules_run_by_name(fn: Any, arguments: Iterable[Any]) -> Iterator[nn.Module
     names = frozenset().union(*(_names(x.__code__) for x in functions))
     for root in reached:
         # `self.layers[i](x)` names only a child, and must not cost a walk over the whole model.
-        if issubclass(type(root), nn.Module) and names.difference(vars(root)[CHILDREN]):
+        if issubclass(type(root), nn.Module) and names.difference(getattr(root, CHILDREN).keys()):
             yield from (x for x in root.modules() if not names.isdisjoint(_methods(x.__class__)))
 
 

@@ -69,10 +69,11 @@ class Snapshot(Opaque):
         parts, weights = named_modules(module), by_path(module.named_parameters())
         known: Known = {id(part): number for number, part in enumerate(parts.values())}
         known |= {id(part): known[id(private.unwrapped(part))] for part in module.modules()}
-        known |= {id(x): name for name, x in (by_path(module.named_buffers()) | weights).items()}
+        buffers = {id(x): name for name, x in by_path(module.named_buffers()).items()}
+        known |= buffers | {id(x): name for name, x in weights.items()}  # A frozen one may be both.
         named = named_modules(module, remove_duplicate=False)
         self.numbers: dict[str, int] = {path: known[id(part)] for path, part in named.items()}
-        self.submodules = [_describe(part, path, known) for path, part in parts.items()]
+        self.submodules = [_describe(part, path, known, buffers) for path, part in parts.items()]
         self.parameters = {name: ParameterSpec.of(tensor) for name, tensor in weights.items()}
         self.buffer_names = {name for part in self.submodules for name in part.buffers.values()}
         self.persistent = {
@@ -177,7 +178,7 @@ class Snapshot(Opaque):
         return {name: hooked(x, hooks[name], self) if name in hooks else x for name, x in given.items()}
 
 
-def _describe(module: nn.Module, path: str, known: Known) -> Submodule:
+def _describe(module: nn.Module, path: str, known: Known, buffers: Known) -> Submodule:
     cls, state = _class_for(module, path), vars(module)
     weights = [x for x in state[PARAMETERS].values() if x is not None]
     attributes = {name: x for name, x in state.items() if name not in _NOT_ATTRIBUTES}
@@ -189,7 +190,7 @@ def _describe(module: nn.Module, path: str, known: Known) -> Submodule:
         cls,
         attributes,
         parameters={name: known.get(id(x)) for name, x in state[PARAMETERS].items()},
-        buffers={name: known.get(id(x), join(path, name)) for name, x in state[BUFFERS].items()},
+        buffers={name: buffers.get(id(x), join(path, name)) for name, x in state[BUFFERS].items()},
         children={name: known.get(id(x)) for name, x in state[CHILDREN].items()},
         is_bare=is_dense and all(vars(x).keys() <= {private.IS_INITIALISED} for x in weights),
         is_stock=is_dense and cls in STOCK_LAYERS,

@@ -94,6 +94,13 @@ def test_a_buffer_that_starts_as_none_is_threaded():
         apply(params, torch.ones(1))
 
 
+def test_a_frozen_weight_may_also_be_a_buffer():
+    module, x = nn.Linear(2, 2).requires_grad_(False), torch.ones(2)
+    module.register_buffer("start", module.weight)
+    apply, params = ps.functional(module)
+    assert_close(apply.with_buffers(params, apply.buffers, x), (module(x), {"start": module.start}))
+
+
 def test_buffers_go_where_the_parameters_are():
     apply, params = ps.functional(Writer(None, SMALL + 1))
     assert apply({"weight": params["weight"].to("meta")}, None, write=False).is_meta

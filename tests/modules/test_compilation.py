@@ -388,6 +388,14 @@ def test_a_whole_apply_is_one_graph():
     assert_close((loss, dict(grads)), in_plain_torch(model, x))
 
 
+def test_a_compiled_function_may_derive_an_apply():
+    model, x = stack(count=0).append(nn.Dropout()), rows(4)
+    apply, params = ps.functional(model)
+    compiled = torch.compile(lambda p, x: apply.with_training(False)(p, x), backend="eager")
+    for _ in range(2):
+        assert_close(compiled(params, x), model.eval()(x))
+
+
 def test_a_whole_apply_keeps_its_refusals():
     x = rows(4)
     for model, problem in [

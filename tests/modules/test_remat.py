@@ -1,4 +1,5 @@
 import copy
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import pytest
@@ -202,6 +203,32 @@ def test_a_rerun_finds_a_buffer_that_the_first_run_added():
 
     x = torch.ones(2, requires_grad=True)
     assert_close(torch.autograd.grad(ps.remat(Late(2))(x).sum(), x)[0], 2 * (2 * x).cos())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_a_function_may_call_a_torchscript_module(how):
+    oracle = nn.Sequential(nn.BatchNorm1d(2) if how == "script" else nn.Softmax(1), nn.Tanh())
+    x, module = torch.randn(4, 2, requires_grad=True), copy.deepcopy(oracle)
+    module = torch.jit.script(module) if how == "script" else torch.jit.trace(module, x)
+    loss, expected = ps.remat(lambda x: module(x).sin().sum()), torch.autograd.grad(oracle(x).sin().sum(), x)
+    assert_close(torch.autograd.grad(loss(x), x), expected)
+    assert_close(dict(module.named_buffers()), dict(oracle.named_buffers()))
+    if how == "trace":
+        assert_close(grad(loss)(x), expected[0])
+
+
+def test_a_rerun_may_start_in_a_loop_over_an_attribute():
+    class Descent(nn.Linear):
+        def forward(self, x):
+            for rate in self.rates.values():
+                x = x - rate * torch.autograd.grad(super().forward(x).sin().sum(), x, create_graph=True)[0]
+            return x
+
+    model, x = nn.Sequential(Descent(2, 2)), torch.ones(2, requires_grad=True)
+    model[0].rates = OrderedDict(coarse=0.5, fine=0.1)
+    apply, params = ps.functional(model, remat=Descent)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (apply(params, x), model(x))))
 
 
 def test_arguments_are_replayed_as_they_were():
