@@ -1,7 +1,7 @@
 """The attributes that each clone gets anew: those that lead back into the module, or hold state."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import CellType
 from typing import Any, NoReturn, TypeAlias
@@ -18,7 +18,7 @@ from purescale.trees.templates import ATOMS, Survey
 Place: TypeAlias = tuple[int, str]
 """A submodule's number, and the name of an attribute."""
 Known: TypeAlias = dict[int, Any]
-"""Each submodule's number and each tensor's first name, by identity."""
+"""Each submodule's number and each tensor's first name, by identity. Anything else has what makes it."""
 
 
 class ModuleTemplate:
@@ -29,7 +29,9 @@ class ModuleTemplate:
         self._template, self.holes = survey.template(), [known[id(x)] for x in survey.holes]
 
     def fill(self, modules: list[nn.Module], tensors: Mapping[str, Any]) -> Any:
-        return self._template.fill([modules[x] if isinstance(x, int) else tensors[x] for x in self.holes])
+        return self._template.fill(
+            x() if callable(x) else modules[x] if isinstance(x, int) else tensors[x] for x in self.holes
+        )
 
 
 class RebuiltAttributes:
@@ -41,6 +43,9 @@ class RebuiltAttributes:
         mutable: For each of those objects, the attributes that hold it.
         constants: The tensors and small arrays in them, under names of their own.
         holders: The attribute that holds each constant.
+        enclosed: By identity, the containers of plain values that a function holds too, as a hook may in its
+            closure. Like all in a closure, each call finds them as they are then.
+        unwatched: An attribute that holds each of those. The function may read it unseen.
     """
 
     def __init__(
@@ -53,7 +58,8 @@ class RebuiltAttributes:
         """`states` has each submodule's attributes, by its path."""
         self.constants: dict[str, Any] = {}
         self.holders: dict[str, Place] = {}
-        paths, known, values = list(states), dict(known), _candidates(list(states.values()), known)
+        values, self.enclosed = _candidates(list(states.values()), known)
+        paths, known = list(states), dict(known)
         storages = {id(x.untyped_storage()): name for name, x in weights.items() if not x.is_sparse}
         objects, holders = {}, defaultdict(list)
 
@@ -69,23 +75,27 @@ class RebuiltAttributes:
                 elif opens(x) and not isinstance(x, tuple):
                     objects[id(x)] = x
                     holders[id(x)].append(place)
+        known |= {identity: x.copy for identity, x in self.enclosed.items()}
         survey = Survey(list(values.values()), lambda x: id(x) in known, is_copied=lambda x: id(x) in objects)
         self.places = [place for place, value in values.items() if survey.is_rebuilt(value)]
         everything = [values[place] for place in self.places], of_weights, list(objects.values())
         self.template, self.mutable = ModuleTemplate(everything, known, objects), list(holders.values())
+        self.unwatched = {holders[identity][0] for identity in self.enclosed}
 
 
-def _candidates(states: list[dict[str, Any]], known: Known) -> dict[Place, Any]:
-    """A container of plain values needs only a shallow copy, unless something else refers to it too."""
-
-    def opens(x: Any) -> bool:
-        return callable(x) or type(x) is CellType or is_module_state(x)
-
+def _candidates(states: list[dict[str, Any]], known: Known) -> tuple[dict[Place, Any], dict[int, Any]]:
+    """With the `enclosed`. A container of plain values needs only a shallow copy, unless it is shared."""
     values = {(n, k): x for n, state in enumerate(states) for k, x in state.items() if type(x) not in ATOMS}
     deep = {place: x for place, x in values.items() if not is_flat(x)}
-    uses = Counter(map(id, values.values()))
-    uses.update(Survey(list(deep.values()), lambda x: id(x) in known, opens=opens).reached.keys())
-    return deep | {place: x for place, x in values.items() if type(x) in CONTAINERS and uses[id(x)] > 1}
+
+    def reached(opens: Callable[[Any], bool]) -> Collection[int]:
+        return Survey(list(deep.values()), lambda x: id(x) in known, opens=opens).reached.keys()
+
+    uses, as_state = Counter(map(id, values.values())), reached(is_module_state)
+    uses.update(anyhow := reached(lambda x: callable(x) or type(x) is CellType or is_module_state(x)))
+    shared = {place: x for place, x in values.items() if type(x) in CONTAINERS and uses[id(x)] > 1}
+    own = (x for (_, name), x in shared.items() if name not in TORCHS_OWN and is_module_state(x))
+    return deep | shared, {id(x): x for x in own if id(x) in anyhow and id(x) not in as_state}
 
 
 def _is_constant(x: Any) -> bool:

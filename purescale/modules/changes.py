@@ -110,6 +110,8 @@ class Watch(Opaque):
             module, names = clone.modules[number], frozenset(name for n, name in self._places if n == number)
             module.__class__ = _watching(type(module), names)  # type: ignore[arg-type]
             vars(module)[_WATCH] = self, number
+        for place in filter(clone.snapshot.rebuilt.unwatched.__contains__, places):
+            self.note_read(place)
 
     def __deepcopy__(self, _: Any) -> "Watch":
         return self

@@ -49,7 +49,8 @@ def _prepare(address: int) -> bool:
         with outside_compiler_modes():
             traced.module = cloner.on_meta().root
     takes_statistics = any(part.training and has_batch_norm(type(part)) for part in traced.module.modules())
-    return bool(cloner.outline.paths) and cloner.snapshot.has_only_tables and not takes_statistics
+    is_fixed = cloner.snapshot.has_only_tables and not cloner.snapshot.rebuilt.enclosed
+    return bool(cloner.outline.paths) and is_fixed and not takes_statistics
 
 
 def _writes_to(calls: list[tuple[Any, Any, Any]], tensors: list[Tensor]) -> bool:

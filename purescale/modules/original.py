@@ -51,7 +51,11 @@ class Original(Opaque):
         states: list[dict[str, Any]] = list(map(vars, self._modules()))
         if not states or ((seen := self._seen) and _identities(states, seen.containers) == seen.identities):
             return {}
-        flat = [{k: v for k, v in state.items() if k not in TORCHS_OWN and is_flat(v)} for state in states]
+        followed = snapshot.rebuilt.enclosed
+        flat = [
+            {k: v for k, v in state.items() if k not in TORCHS_OWN and is_flat(v) and id(v) not in followed}
+            for state in states
+        ]
         containers = [x for own in flat for x in own.values() if isinstance(x, list | dict | set)]
         others = [
             [x["training"], *(id(v) for v in (*x.values(), *x[BUFFERS].values()) if not is_flat(v))]

@@ -359,6 +359,16 @@ def list_shared_with_hook(m, x):
     return m.b(m.a(x)) + sum(m.features) ** 2
 
 
+def counting_in_hook(m):
+    m.seen = seen = []
+    m.a.register_forward_hook(lambda _, __, y: seen.append(0) or y / len(seen))
+
+
+@oddity(counting_in_hook, refusal="seen'")
+def count_shared_with_hook(m, x):
+    return m.a(x)
+
+
 @oddity(having(calls=0), refusal="calls'")
 def late_switch(m, x):
     m.calls += 1

@@ -179,6 +179,21 @@ def test_a_setting_that_changes_on_the_original_is_refused_if_it_matters():
     assert_close(ps.functional(module)[0](params, X), 2 * expected)
 
 
+def test_a_hook_follows_a_setting_in_its_closure_that_is_also_an_attribute():
+    module = nn.Linear(4, 4)
+    module.settings = settings = {"scale": 1}
+    module.register_forward_hook(lambda m, _, y: y * settings["scale"] + m.settings["scale"])
+    module.handle = module.register_forward_pre_hook(print)  # It refers to a table that is now empty.
+    module.handle.remove()
+    apply, params = ps.functional(module)
+    for settings["scale"] in (2, 3, 4):
+        assert_close(apply(params, X), module(X))
+        assert_close(torch.compile(apply, backend="eager")(params, X), module(X))
+    module.settings = {"scale": 5}
+    with pytest.raises(ValueError, match="'settings' was changed on the module"):
+        apply(params, X)
+
+
 def test_a_context_of_the_clone_is_refused():
     module = nn.Linear(4, 4)
     module.quietly = torch.no_grad
