@@ -107,7 +107,7 @@ def test_each_oddity_on_split_values(name, axis):
 
 
 def test_a_view_of_a_split_weight_shows_no_other_elements():
-    check(["offsets"], 2, refusals=["as_strided cannot leave a view of the split weight"], axis="tensor")
+    check(["offsets"], 2, refusals=["as_strided takes an offset in the split weight"], axis="tensor")
 
 
 @pytest.mark.parametrize("name", [name for name, oddity in ODDITIES.items() if not oddity.refusal])
