@@ -174,11 +174,12 @@ def _choose(grid: Grid, signature: str, policy: Policy, *facts: Any) -> _Decisio
     sizes, units = {}, {}
     for letter, seen in found.items():
         seen = (seen - {1} or seen) if letter in outputs[0] else seen
-        if 0 in seen or (len(seen) > 1 and (letter not in policy.grouped or max(seen) % min(seen))):
+        if len(seen) > 1 and (letter not in policy.grouped or 0 in seen or max(seen) % min(seen)):
             raise NoRule
-        sizes[letter], units[letter] = max(seen), max(seen) // math.gcd(*seen)
-    for x in operands:  # A dim that is broadcast has no letter.
-        x.letters = "".join("*" if n == 1 else letter for letter, n in zip(x.letters, x.shape, strict=True))
+        sizes[letter], units[letter] = max(seen), max(seen) // (math.gcd(*seen) or 1)
+    # A dim that is broadcast or empty has no letter. A rank with no rows so reads weights as its peers do.
+    for x in operands:
+        x.letters = "".join("*" if n <= 1 else letter for letter, n in zip(x.letters, x.shape, strict=True))
     cuts = _Chooser(grid, operands, outputs[0], sizes, units, policy).cuts()
     targets = (_target(cuts, x, outputs[0]) for x in operands)
     return _Decision(cuts, [next(targets) if x else () for x in facts], outputs, sizes)

@@ -163,7 +163,7 @@ def _pointwise(func: Any, /, *args: Any, draws: bool = False, **kwargs: Any) -> 
     if may_write(func) or kwargs.get("inplace"):
         if not isinstance(first, SplitTensor):
             raise NoRule
-        if any(isinstance(cut, Cut) and first.size(cut.dim) == 1 for cut in first._part.sharding):
+        if any(isinstance(cut, Cut) and first.size(cut.dim) <= 1 for cut in first._part.sharding):
             raise NoRule
         with writing(first, on_parts=True, summed=operation.targets[0]):
             LocalCall(func, signature, tensors, Policy(in_place=True)).run(args, kwargs, draws=draws)
@@ -233,7 +233,7 @@ def _sum(func: Any, x: SplitTensor, /, dim: Any = None, keepdim: bool = False, *
     operation = LocalCall(func, f"{letters}->{kept}", [x])
     (local,) = operation.locals()
     total = func(local, sorted(dims), keepdim, dtype=dtype)
-    if is_mean and (share := math.prod(local.size(n) / x.size(n) for n in dims)) != 1:
+    if is_mean and (share := math.prod(local.size(n) / x.size(n) for n in dims if x.size(n))) != 1:
         total = total * share
     return operation.result(total) if kept else operation.result(total).sum()
 

@@ -1,3 +1,6 @@
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import purescale as ps
-from tests.spmd.law import check
+from tests.helpers import simulate
+from tests.spmd.law import check, plain, require_equal
 from tests.spmd.programs import STEPS, Cube, program, programs
 
 MESHES = [
@@ -52,3 +56,30 @@ def test_a_checkpoint_saves_the_same_when_its_input_is_already_gathered():
         {"tensor": 2},
         tensor_plan=plan,
     )
+
+
+@pytest.mark.parametrize("step", ["linear", "layer norm", "looks_up"])
+def test_a_rank_with_no_rows_reads_weights_when_its_peers_do(step):
+    def loss_of(rows, params, x):
+        """Its backward pass communicates between any two reads."""
+        names = iter(params)
+        for _ in range(2):
+            x = STEPS[step](x, lambda *_: params[next(names)])
+            x = x + rows.all_reduce(x.sum((0, 1))).sin()
+        return ps.Sum(x.sin().sum())
+
+    def run(backend):
+        mesh = backend.mesh(data=2, tensor=2)
+        plan = {name: ps.Split(0) for name, x in params.items()}
+        own = ps.shard(params, mesh, tensor_plan=plan, units=list(params), prefetch=0)
+        grad_fn = ps.value_and_grad(partial(loss_of, mesh.rows), mesh, run_empty=True)
+        loss, grads = grad_fn(own, batch[: 0 if mesh.rows.rank else None])
+        return loss, dict(ps.unshard(grads, mesh))
+
+    def weight(*shape):
+        return params.setdefault(f"w{len(params)}", torch.randn(shape).double() / 2)
+
+    torch.manual_seed(0)
+    params, batch, alone = {}, torch.randn(2, 3, 4).double(), SimpleNamespace(all_reduce=lambda x: x)
+    STEPS[step](STEPS[step](batch, weight), weight)
+    require_equal(simulate(run, 4), plain(lambda *x: loss_of(alone, *x).total, params, batch))
