@@ -6,6 +6,8 @@ import sys
 import time
 import traceback
 from collections import Counter
+from itertools import chain
+from operator import ne
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -32,13 +34,21 @@ def draw(key, count=ROUND, costly=True):
     return drawn
 
 
+def is_variant(example, other):
+    """Hypothesis follows a new example with several that change only a few of its choices."""
+    return sum(map(ne, chain(*example), chain(*other))) < 8
+
+
 def main(minutes, start, device):
     torch.set_num_threads(1)
     deadline, counts, drawn = time.monotonic() + 60 * minutes, Counter(), []
     number = ROUND * random.randrange(10**6) if start is None else start
     while not counts or time.monotonic() < deadline:
         drawn = drawn if drawn and number % ROUND else draw(number // ROUND)
-        job, *plans = drawn[number % ROUND]
+        job, *plans = example = drawn[number % ROUND]
+        if counts and is_variant(example, drawn[number % ROUND - 1]):
+            number += 1
+            continue
         counts.update(["examples", *(name for plan in plans for name in features_of(job, plan))])
         try:
             check(job, *plans, device=device)
