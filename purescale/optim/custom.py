@@ -1,13 +1,11 @@
 """A user's own `init`, `update` and `direction` as a transform, checked wherever they see only slices."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import optree
-import torch
 
 from purescale.layout.sharded import Sharded
 from purescale.layout.unreached import unmarked
@@ -21,7 +19,7 @@ from purescale.optim.trees import checked_like, on_one_layout, times
 from purescale.optim.unused import marks_on, skipping
 from purescale.trees.lags import Lags
 from purescale.trees.outline import Outline, PyTree, cloned, walk
-from purescale.trees.private import outside_graphs
+from purescale.trees.private import outside_graphs, uncompiled
 
 _INIT_DRAWS = "Start from zeros and draw in the first update, or write ps.optim.per_tensor(opt)"
 _COMPILED_DRAWS = "Leave the function uncompiled"
@@ -99,7 +97,7 @@ def _checked(
 ) -> T:
     error: Exception | None = None
     try:  # The checker would not see into the graphs of compiled functions that `fn` calls.
-        with torch.compiler.set_stance("force_eager") if private.has_compiler() else nullcontext():
+        with uncompiled():
             result = check(checker.run(fn, *trees))
     except Exception as raised:
         if not (checker.problem or isinstance(raised, ValueError)):

@@ -42,11 +42,6 @@ def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(fn, "_torchdynamo_orig_callable", fn)
 
 
-def has_compiler() -> bool:
-    """Without it nothing is compiled, and importing it takes seconds."""
-    return "torch._dynamo" in sys.modules
-
-
 def graphs_made() -> int:
     """How many graphs this process has compiled."""
     return int(sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"])

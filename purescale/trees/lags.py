@@ -25,7 +25,7 @@ class Lags(Mapping[str, Tensor]):
     behind: Any = None
     """The numbers. A `when=` on a GPU takes them there."""
     skipped: Any = None
-    """1 wherever they may be above 0. It stays on the host, which so knows whose counts are equal."""
+    """1 wherever they may not be 0. It stays on the host, which so knows whose counts are equal."""
 
     def __getitem__(self, path: str) -> Tensor:
         if path not in self.maybe_skipped():
@@ -49,7 +49,7 @@ class Lags(Mapping[str, Tensor]):
         return {path: int(value) for path, value in zip(self.paths, values, strict=False) if value}
 
     def maybe_skipped(self) -> Collection[str]:
-        """The parameters whose lag may be above 0, without a wait."""
+        """The parameters whose lag may not be 0, without a wait."""
         is_hidden = self.skipped.dim() and is_transformed()
         return self.paths if is_hidden else replace(self, behind=self.skipped).numbers()
 
@@ -57,7 +57,7 @@ class Lags(Mapping[str, Tensor]):
         """These parameters' lags, if they were the greatest of these numbers."""
         lags = [max(own.get(path, 0) for own in numbers) for path in self.paths] if any(numbers) else []
         values = torch.tensor(lags if any(lags) else 0, device="cpu")
-        return replace(self, behind=values, skipped=values.clamp(max=1))
+        return replace(self, behind=values, skipped=values.ne(0).long())
 
     def plus(self, unused: frozenset[str]) -> Self:
         """After an update that skipped these."""

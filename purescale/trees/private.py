@@ -5,7 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, wraps
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -181,6 +181,11 @@ def object_at(address: int) -> Any:
     torch 2.11's compiler passes only constants to a function that it calls while it traces.
     """
     return ctypes.cast(address, ctypes.py_object).value
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Compiled functions run eagerly in it. There are none before the compiler's import, which is slow."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def without_dispatch_modes() -> AbstractContextManager[None]:

@@ -46,13 +46,6 @@ def test_an_uneven_all_gather_of_unsigned_tokens():
     assert simulate(run) == [[0, 1, 1]] * 2
 
 
-def test_an_uneven_all_gather_of_unsigned_tokens():
-    def run(backend):
-        return backend.all_gather(torch.full((1 + backend.rank,), backend.rank, dtype=torch.uint16)).tolist()
-
-    assert simulate(run) == [[0, 1, 1]] * 2
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_an_uneven_all_gather_keeps_its_type_under_autocast(dtype):
     def run(backend):

@@ -76,32 +76,6 @@ def test_numbered_towers_are_cut_at_their_blocks():
     assert [len(stage.names) for stage in stages] == [4] * 4
 
 
-def test_a_name_that_only_ends_in_a_digit_is_no_block():
-    outline = outline_of(ps.functional(nn.ModuleDict({"t5": MODELS["plain layers"][0]}))[1])[0]
-    assert repeated_blocks(outline) == set(assign_units(outline, None).values()) == {"t5.0", "t5.2"}
-
-
-def test_numbered_towers_are_cut_at_their_blocks():
-    class Tower(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layers = stack(2, 2)
-
-        def forward(self, x):
-            return self.layers(x)
-
-    class Towers(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.encoder1, self.encoder2 = Tower(), Tower()
-
-        def forward(self, x):
-            return self.encoder2(self.encoder1(x))
-
-    stages = ps.split(Towers(), stages=4, example=torch.ones(1, 2))
-    assert [len(stage.names) for stage in stages] == [4] * 4
-
-
 def test_a_plain_tree_has_blocks():
     tree = {"h": [{"w": torch.ones(2)}, {"w": torch.ones(3)}], "w1": torch.ones(1), "w2": torch.ones(1)}
     assert repeated_blocks(outline_of(tree)[0]) == {"h.0", "h.1"}

@@ -154,14 +154,6 @@ class Hooking(Gated):
         return x + 1
 
 
-class Hooking(Gated):
-    def forward(self, x, kept):
-        for layer in self.layers:
-            (x := layer(x).sin()).register_hook(lambda grad: 3 * grad)
-            x.retain_grad()
-        return x + 1
-
-
 class Masked(Gated):
     def forward(self, x, kept):
         mask = torch.from_numpy(np.ones(3))
@@ -219,13 +211,6 @@ def in_two_stages(model, batch):
 def test_views_of_weights_and_hooks_before_a_cut(first):
     model, batch = Gated().double(), {"x": X, "kept": torch.tensor([[first, True, True]] * 2)}
     assert_exact(in_two_stages(model, batch), gradients_of(model, model(**batch).square().mean()))
-
-
-def test_a_forward_that_always_hooks_its_activations():
-    model, batch = Hooking().double(), {"x": X, "kept": torch.ones(2, 3).bool()}
-    assert_exact(in_two_stages(model, batch), gradients_of(model, model(**batch).square().mean()))
-    timed = simulate(lambda backend: len(ps.split(model, stages=2, example=batch, backend=backend)), 1)
-    assert timed == [2]
 
 
 def test_a_forward_that_always_hooks_its_activations():

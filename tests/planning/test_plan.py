@@ -184,31 +184,6 @@ def test_blocks_of_one_shape_and_two_kinds_are_priced_apart():
     assert runs == {0, 1, 2}
 
 
-def test_blocks_of_one_shape_and_two_kinds_are_priced_apart():
-    """Gemma's loop, too, finds each block's kind of attention by its index."""
-
-    class Block(nn.Linear):
-        def forward(self, x, kind):
-            assert kind == self.kind
-            runs.add(self.index)
-            return super().forward(super().forward(x) if kind == "full" else x)
-
-    class Model(nn.ModuleList):
-        def forward(self, x):
-            for block, kind in zip(self, kinds, strict=False):
-                x = block(x, kind)
-            return x
-
-    kinds, runs = ["sliding", "sliding", "full"] * 3, set()
-    model = Model(Block(8, 8) for _ in kinds)
-    for index, block in enumerate(model):
-        block.index, block.kind = index, kinds[index]
-    flat, cluster = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12))), replace(IDEAL, devices=1)
-    found, expected = (fixed(x, torch.ones(1, 8), cluster, 4, {"data": 1}) for x in (model, flat))
-    assert found.seconds["compute"] == pytest.approx(expected.seconds["compute"])
-    assert runs == {0, 1, 2}
-
-
 def test_gradients_of_narrow_weights_travel_in_float32():
     cluster = replace(IDEAL, flops=math.inf, peak_flops=1, link_bandwidth=1)
     model, batch = mlp(2).bfloat16(), torch.ones(4, 32).bfloat16()

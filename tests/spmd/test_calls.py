@@ -182,15 +182,6 @@ def test_strides_from_an_offset_in_a_weight(axis):
     check(loss_fn, {"w": X[0].detach().clone()}, X.detach(), {axis: 2})
 
 
-@pytest.mark.parametrize("axis", ["tensor", "context"])
-def test_strides_from_an_offset_in_a_weight(axis):
-    def loss_fn(params, x):
-        weight = params["w"]
-        return F.linear(x, weight.as_strided((2, x.size(-1)), (1, 1), weight[1:].storage_offset())).sin().mean()
-
-    check(loss_fn, {"w": X[0].detach().clone()}, X.detach(), {axis: 2})
-
-
 @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
 def test_a_hook_on_a_node_is_refused_rather_than_shown_a_part(register):
     def loss_fn(params, x):

@@ -1,8 +1,7 @@
 """Calling a loss or a stage again on one rank alone: traced, eager, with no gradients or messages."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from purescale.gradients.losses.origins import Note, Origin
 from purescale.gradients.losses.passes import MicrobatchPass
 from purescale.gradients.losses.tracing import Tracer
 from purescale.trees.generators import seeded
+from purescale.trees.private import uncompiled
 
 
 class Rerun(MicrobatchPass):
@@ -33,7 +33,7 @@ class Rerun(MicrobatchPass):
     def running(self) -> Iterator[None]:
         """`call` the loss in here, and ask about its results."""
         first, varied = self._first, seeded(self._variation, self.rows.device)
-        with torch.no_grad(), _eagerly(), first.draws.again(), varied, self.forward(first.weights):
+        with torch.no_grad(), uncompiled(), first.draws.again(), varied, self.forward(first.weights):
             yield
 
     def with_more_rows(self, inputs: Sequence[Any], rows: int, times: int) -> list[Any]:
@@ -81,8 +81,3 @@ class _Mirror(Group):
             else:
                 received.zero_()
         return lambda: None
-
-
-def _eagerly() -> AbstractContextManager[Any]:
-    # Without the compiler nothing is compiled, and importing it takes seconds.
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
