@@ -171,7 +171,7 @@ def link(x: SplitTensor) -> None:
     """Give it a node that leads to its part as that is now."""
     if (part := x._part).local.requires_grad and torch.is_grad_enabled():
         with as_plain_tensors():
-            part.node = node = _Link.apply(part.local, x).grad_fn  # type: ignore[no-untyped-call]
+            part.node = node = _Connect.apply(part.local, x).grad_fn  # type: ignore[no-untyped-call]
         part.is_adopted = False
         if part.path is not None:
             run_when_ready(node)  # Or a Function's gradient would wait here until the backward pass ends.
@@ -202,7 +202,7 @@ def local_of(x: Any) -> Any:
     return part_of(x).local if isinstance(x, SplitTensor) else x
 
 
-class _Link(torch.autograd.Function):
+class _Connect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, x: SplitTensor) -> Tensor:
         ctx.mark_dirty(x)
