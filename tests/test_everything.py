@@ -50,3 +50,8 @@ def test_all_ranks_gather_a_bias_that_only_one_adds():
     plan = Plan({"tensor": 4}, (5,), zero=1, offload=True, bucket_bytes=300, remat=r"\d\.inner")
     plan = plan._replace(remat_policy="selective", compute_dtype=torch.float16)
     check(Job(chained=False, heads=3, frozen=r"(0|5)\.weight"), Plan({"data": 1}, (1,)), plan)
+
+
+def test_a_compiled_block_that_recomputes_a_microbatch_with_no_rows():
+    plan = Plan({"context": 2, "replica": 2}, (1, 2), microbatches=2, remat=r"\d\.inner", compile="1")
+    check(Job(), plan, Plan({"data": 1}, (1,)))

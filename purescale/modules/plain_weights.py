@@ -134,7 +134,8 @@ def _view_of(weight: UnitWeight, *place: Any) -> Tensor:
 
 
 def _keep(x: Tensor) -> tuple[Tensor, int]:
-    return x.detach(), write_count(x)
+    alias = x.detach()  # That of a split value has a count of its own.
+    return alias, write_count(alias)
 
 
 def _kept(saved: tuple[Tensor, int]) -> Tensor:

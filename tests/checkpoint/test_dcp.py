@@ -181,8 +181,10 @@ class Remembering(torch.optim.Optimizer):
 
 
 def wrapped(cls, **options):
-    def theirs(model):  # Adagrad would make a state for a frozen parameter too.
-        return cls([x for x in model.named_parameters() if x[1].requires_grad], 0.05, **options)
+    def theirs(model):
+        # Adagrad would make a state for a frozen parameter too. With no state, torch takes only equal lists.
+        named = [x for x in model.named_parameters() if x[1].requires_grad or cls is torch.optim.SGD]
+        return cls(named, 0.05, **options)
 
     return theirs, ps.optim.from_torch(cls, 0.05, **options)
 
