@@ -53,5 +53,5 @@ def test_all_ranks_gather_a_bias_that_only_one_adds():
 
 
 def test_a_compiled_block_that_recomputes_a_microbatch_with_no_rows():
-    plan = Plan({"context": 2, "replica": 2}, (1, 2), microbatches=2, remat=r"\d\.inner", compile="1")
+    plan = Plan({"context": 2, "replica": 2, "expert": 1}, (1, 0), remat=r"\d\.inner", compile="1")
     check(Job(), plan, Plan({"data": 1}, (1,)))
