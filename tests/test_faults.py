@@ -2,6 +2,7 @@
 
 import gc
 import json
+import linecache
 import os
 import random
 import signal
@@ -137,6 +138,7 @@ def test_every_other_rank_raises_and_nothing_is_left(mode, fault, way, tmp_path)
 
 
 def usage():
+    linecache.clearcache()  # It holds the files of the stacks that heartbeats have shown.
     gc.collect()
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     return {

@@ -1,7 +1,8 @@
 """Prints a dry run of a step of Llama 70B on 1,024 ranks, then this process's CPU seconds and peak GB."""
 
-import resource
+import re
 import time
+from pathlib import Path
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -31,4 +32,6 @@ def step(backend):
 
 if __name__ == "__main__":
     print(ps.dry_run(step, ranks=1024))
-    print(round(time.process_time(), 1), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)
+    # ru_maxrss would count the parent's peak too.
+    kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    print(round(time.process_time(), 1), int(kilobytes) * 1024 / 1e9)
