@@ -225,7 +225,7 @@ def _race(backend: ps.Backend, workload: Workload, steps: int) -> list[Row]:
 def _name(plan: Any) -> str:
     schedule = f", {plan.schedule} x{plan.stages_per_device}" if plan.schedule else ""
     mesh = " ".join(f"{axis}={size}" for axis, size in plan.mesh.items())
-    return f"{mesh}, level {plan.zero}, {plan.microbatches} microbatches{schedule}, remat {plan.remat}"
+    return f"{mesh}, level {plan.zero}, microbatches={plan.microbatches}{schedule}, remat {plan.remat}"
 
 
 def first_choice(options: Options) -> Table:

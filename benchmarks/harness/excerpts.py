@@ -21,7 +21,7 @@ EXCERPTS = {
     "asynchronous-full": Excerpt(".* (naive|spectrain|xpipe),.*", "speed ratio|peak MiB", sentences=4),
     "checkpoint": Excerpt("[^,]*", "background stall, s|save, s|restore from disk, s"),
     "collectives": Excerpt("reduce-scatter|all-.*", "shared memory|over gloo|gloo's own collective"),
-    "first-choice": Excerpt("(data=2, level 1|tensor=2, level 0), 1 microbatches, remat none", ".*, ms"),
+    "first-choice": Excerpt("(data=2, level 1|tensor=2, level 0), microbatches=1, remat none", ".*, ms"),
     "pipelines": Excerpt("(torch|purescale) .*", sentences=2),
     "scaling": Excerpt(columns="set-up|step"),
     "schedule-search": Excerpt(columns="worst over the bound|makespan against the peer"),

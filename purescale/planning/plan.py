@@ -237,7 +237,7 @@ class Search(NamedTuple):
         helps += [f"use {math.ceil(need / have)} times the devices or more", "shorten the rows"]
         return (
             f"no plan fits in {have:.4g} GiB. The smallest is {need - have:.4g} GiB over: {least.mesh}, "
-            f"zero {least.zero}, {least.microbatches} microbatches, remat {least.remat}. "
+            f"zero {least.zero}, microbatches {least.microbatches}, remat {least.remat}. "
             f"To fit, {', '.join(helps)}, or choose devices with more memory"
         )
 
