@@ -55,3 +55,10 @@ def test_all_ranks_gather_a_bias_that_only_one_adds():
 def test_a_compiled_block_that_recomputes_a_microbatch_with_no_rows():
     plan = Plan({"context": 2, "replica": 2, "expert": 1}, (1, 0), remat=r"\d\.inner", compile="1")
     check(Job(), plan, Plan({"data": 1}, (1,)))
+
+
+def test_ranks_that_watch_a_backward_pass_gather_no_more_than_others():
+    schedule = ps.schedule_microbatches("gpipe", devices=1, microbatches=3)
+    plan = Plan({"tensor": 4, "pipe": 1, "expert": 1}, (1,), schedule=schedule, microbatches=3, remat=Block)
+    plan = plan._replace(spread_experts=False, tensor_plan={r"4.*experts\.down\.weight": ps.Split(1)})
+    check(Job(top_k=2), plan, Plan({"data": 1}, (1,)))
