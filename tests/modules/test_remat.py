@@ -206,6 +206,7 @@ def test_a_rerun_finds_a_buffer_that_the_first_run_added():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot make TorchScript modules")
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_a_function_may_call_a_torchscript_module(how):
     oracle = nn.Sequential(nn.BatchNorm1d(2) if how == "script" else nn.Softmax(1), nn.Tanh())
