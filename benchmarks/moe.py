@@ -215,18 +215,18 @@ def _purescale_language(size: Size, options: Options, backend: Backend) -> Step:
     params = ps.shard(params, mesh, zero=2, experts=ps.moe.FeedForward)
     opt = ps.optim.chain(ps.optim.clip_by_value(CLIP_VALUE), ps.optim.adam(1e-3))
     state = opt.init(params)
-    grad_fn = ps.value_and_grad(
-        lambda params, batch: _language_loss(apply(params, batch["input"]), batch, mesh),
-        mesh,
-        local_statistics=True,
-    )
+
+    def loss_fn(params: ps.Params, batch: Batch, number: int) -> Tensor:
+        _seed_noise(mesh, number)  # In here, since a gradient call gives each rank a seed of its own.
+        return _language_loss(apply(params, batch["input"]), batch, mesh)
+
+    grad_fn = ps.value_and_grad(loss_fn, mesh, local_statistics=True)
     batches = tokens(LENGTH, options.data)
 
     def step(number: int) -> Tensor:
         nonlocal params, state
         batch = _own_rows(batches(size.rows * mesh.size, number), mesh)
-        _seed_noise(mesh, number)
-        loss, grads = grad_fn(params, batch)
+        loss, grads = grad_fn(params, batch, number)
         params, state = ps.step(opt, params, state, grads, mesh, donate=True)
         return loss
 
