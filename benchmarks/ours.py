@@ -30,7 +30,9 @@ def sharded(workload: Workload, backend: Backend, *, recompute: str | None = Non
         output, buffers = apply.with_buffers(params, buffers, batch["input"])
         return mean_loss(output, batch), buffers
 
-    grad_fn = ps.value_and_grad(loss_and_buffers if buffers else loss_fn, backend)
+    # The peers' batch norm sees only its own rank's rows.
+    local = {"local_statistics": True} if any(name.endswith("running_mean") for name in buffers) else {}
+    grad_fn = ps.value_and_grad(loss_and_buffers if buffers else loss_fn, backend, **local)
 
     def step(number: int) -> Any:
         nonlocal params, state, buffers

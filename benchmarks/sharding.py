@@ -161,7 +161,8 @@ BENCHMARKS = [
     Benchmark("distilgpt2", distilgpt2),
     Benchmark("llama", llama),
     Benchmark("one-rank", one_rank, has_full_size=True),
-    Benchmark("one-rank-bf16", one_rank_bf16, has_full_size=True),
 ]
+if torch.cuda.is_available():  # A CPU without bfloat16 instructions takes over ten minutes.
+    BENCHMARKS.append(Benchmark("one-rank-bf16", one_rank_bf16, has_full_size=True))
 if find_spec("deepspeed"):
     BENCHMARKS.append(Benchmark("deepspeed", deepspeed))
