@@ -11,6 +11,7 @@ from purescale.spmd.propagation import LocalCall, Policy
 from purescale.spmd.resharding import opaque
 from purescale.spmd.shardings import COPY, WHOLE, Cut
 from purescale.spmd.tensor import NoRule, SplitTensor, rule_for
+from purescale.trees.private import without_dispatch_modes
 
 _BY_HEADS = "...h**,...h**,...h**,...h**->...h**"
 _BY_QUERIES = "...hq*,...h**,...h**,...hq*->...hq*"
@@ -75,7 +76,9 @@ def _causally(
         elif query.is_cuda and keys.size(-2) == own.stop:
             from torch.nn.attention.bias import causal_lower_right  # It loads the compiler.
 
-            results.append(attend(queries, keys, values, causal_lower_right(len(own), own.stop)))
+            with without_dispatch_modes():  # Under one, torch cannot make this subclass.
+                bias = causal_lower_right(len(own), own.stop)
+            results.append(attend(queries, keys, values, bias))
         else:
             # With the queries reversed, each row of the mask is the last one shifted: views of one vector.
             line = query.new_zeros(len(own) + keys.size(-2))

@@ -88,6 +88,11 @@ def test_everything_with_everything(example):
     check(*example, device="cuda:0")
 
 
+def test_causal_attention_by_queries_under_selective_recomputation():
+    plan = Plan({"context": 2}, (1,), remat=Block, remat_policy="selective")
+    check(Job(heads=1), plan, Plan({"data": 1}, (1,)), device="cuda:0")
+
+
 @pytest.mark.each_once
 @pytest.mark.parametrize("how", ["nccl", "simulated"])
 @pytest.mark.parametrize("replicas", [2, 1])

@@ -80,7 +80,7 @@ def check(job, *plans, device="cpu"):
     with tempfile.TemporaryDirectory() as folder:
         for steps, plan in zip(LEGS, plans, strict=True):
             if plan.compile:
-                torch.compiler.reset()
+                torch._dynamo.reset_code_caches()  # A whole reset needs CUDA graphs, which are not emulated.
             refusals = refusals_of(features_of(job, plan))
             run = _refused if refusals else train
             found = ps.launch(
