@@ -19,7 +19,7 @@ from purescale.optim.trees import checked_like, on_one_layout, times
 from purescale.optim.unused import marks_on, skipping
 from purescale.trees.lags import Lags
 from purescale.trees.outline import Outline, PyTree, cloned, walk
-from purescale.trees.private import outside_graphs, uncompiled
+from purescale.trees.private import forcing_eager, outside_graphs
 
 _INIT_DRAWS = "Start from zeros and draw in the first update, or write ps.optim.per_tensor(opt)"
 _COMPILED_DRAWS = "Leave the function uncompiled"
@@ -97,7 +97,7 @@ def _checked(
 ) -> T:
     error: Exception | None = None
     try:  # The checker would not see into the graphs of compiled functions that `fn` calls.
-        with uncompiled():
+        with forcing_eager():
             result = check(checker.run(fn, *trees))
     except Exception as raised:
         if not (checker.problem or isinstance(raised, ValueError)):

@@ -183,7 +183,7 @@ def object_at(address: int) -> Any:
     return ctypes.cast(address, ctypes.py_object).value
 
 
-def uncompiled() -> AbstractContextManager[Any]:
+def forcing_eager() -> AbstractContextManager[Any]:
     """Compiled functions run eagerly in it. There are none before the compiler's import, which is slow."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 

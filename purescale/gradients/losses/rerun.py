@@ -12,7 +12,7 @@ from purescale.gradients.losses.origins import Note, Origin
 from purescale.gradients.losses.passes import MicrobatchPass
 from purescale.gradients.losses.tracing import Tracer
 from purescale.trees.generators import seeded
-from purescale.trees.private import uncompiled
+from purescale.trees.private import forcing_eager
 
 
 class Rerun(MicrobatchPass):
@@ -33,7 +33,7 @@ class Rerun(MicrobatchPass):
     def running(self) -> Iterator[None]:
         """`call` the loss in here, and ask about its results."""
         first, varied = self._first, seeded(self._variation, self.rows.device)
-        with torch.no_grad(), uncompiled(), first.draws.again(), varied, self.forward(first.weights):
+        with torch.no_grad(), forcing_eager(), first.draws.again(), varied, self.forward(first.weights):
             yield
 
     def with_more_rows(self, inputs: Sequence[Any], rows: int, times: int) -> list[Any]:
