@@ -91,7 +91,7 @@ class Workspace:
 
     def as_whole(self, tree: int, path: str, share: Tensor) -> Tensor:
         """A gathered weight as the model sees it, which on the tensor and context axes is a split value."""
-        return self.split_weights[tree](path, share) if self.split_weights else share
+        return self.split_weights[tree](path, share)
 
     def gather_order(self) -> list[int]:
         """The buckets that are not streamed, in the order of their modules. Peers agree on it."""
