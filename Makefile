@@ -79,6 +79,7 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks run --record
 	$(BIN)/python -m benchmarks docs
+	$(MAKE) --no-print-directory families
 
 bench-full: .venv/dev
 	$(BIN)/python -m benchmarks run --full --record

@@ -12,8 +12,8 @@ from benchmarks import workloads
 from benchmarks.harness import Benchmark, Options, Row, Step, Table, peak_bytes, spread, take_turns
 from benchmarks.harness.comparison import choose
 from benchmarks.harness.peak import run_alone
-from benchmarks.pipelines import placed, tokens_of, unfilled
-from benchmarks.workloads import Workload, mean_loss
+from benchmarks.pipelines import placed, unfilled
+from benchmarks.workloads import Workload, mean_loss, tokens_of
 from purescale.comm import Backend
 from purescale.models import read_text
 

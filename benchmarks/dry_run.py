@@ -1,37 +1,55 @@
-"""Prints a dry run of a step of Llama 70B on 1,024 ranks, then this process's CPU seconds and peak GB."""
+"""What a dry run of a large job costs the one process that makes it."""
 
-import re
 import time
-from pathlib import Path
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch import Tensor
 
 import purescale as ps
-from tests.planning.jobs import initial, loss_of
+from benchmarks.harness import Benchmark, Options, PeakMemory, Row, Table
+from benchmarks.workloads import mean_loss, tokens, tokens_of
+from purescale.comm import Backend
 
 SIZES = {"vocab_size": 128_256, "hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80}
-MICROBATCHES = 16
+PIPE, DATA, MICROBATCHES, LENGTH = 8, 128, 16, 4096
 
 
-def step(backend):
-    mesh = backend.mesh(pipe=8, data=128)
+def llama_70b(options: Options) -> Table:
+    """The time and memory that a dry run of Llama 70B on 1,024 ranks takes."""
+    caption = (
+        f"What it takes to dry-run a step at level 3 on `pipe={PIPE}, data={DATA}`, "
+        f"with {MICROBATCHES} microbatches of {LENGTH:,} tokens."
+    )
+    return Table(caption, ps.launch(_measure, ranks=1, device="cpu"))
+
+
+def _measure(backend: Backend) -> Row:
+    peak, start = PeakMemory(backend.device), time.process_time()
+    ps.dry_run(_step, ranks=PIPE * DATA)
+    seconds = time.process_time() - start
+    return {"model": "Llama 70B", "CPU seconds": seconds, "peak MiB": [peak.bytes() >> 20]}
+
+
+def _step(backend: Backend) -> None:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    mesh = backend.mesh(pipe=PIPE, data=DATA)
     with ps.meta_parameters():
         config = LlamaConfig(**SIZES, num_attention_heads=64, num_key_value_heads=8, use_cache=False)
         apply, params = ps.functional(LlamaForCausalLM(config))
     cuts = [rf"model\.layers\.{n}" for n in range(10, 80, 10)]
-    stages = ps.split(apply, at=cuts, example=torch.randint(1000, (1, 16)))
-    schedule = ps.schedule_microbatches("1f1b", devices=8, microbatches=MICROBATCHES)
-    pipe = ps.pipeline(stages, lambda y, tokens: loss_of(y.logits, tokens), schedule, mesh)
-    options = {"placement": pipe.param_placement, "compute_dtype": torch.bfloat16, "init": initial}
-    params, opt = ps.shard(params, mesh, zero=3, **options), ps.optim.adamw(1e-4)
+    stages = ps.split(apply, at=cuts, example=tokens(16)(1, 0), inputs=tokens_of)
+    schedule = ps.schedule_microbatches("1f1b", devices=PIPE, microbatches=MICROBATCHES)
+    pipe = ps.pipeline(stages, mean_loss, schedule, mesh)
+    layout = {"placement": pipe.param_placement, "compute_dtype": torch.bfloat16, "init": _noise}
+    params, opt = ps.shard(params, mesh, zero=3, **layout), ps.optim.adamw(1e-4)
     state = opt.init(params)
-    _, grads = pipe.value_and_grad(params, torch.randint(128_256, (MICROBATCHES, 4096)))
+    _, grads = pipe.value_and_grad(params, tokens(LENGTH)(MICROBATCHES, 0))
     ps.step(opt, params, state, grads, mesh, donate=True)
 
 
-if __name__ == "__main__":
-    print(ps.dry_run(step, ranks=1024))
-    # ru_maxrss would count the parent's peak too.
-    kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    print(round(time.process_time(), 1), int(kilobytes) * 1024 / 1e9)
+def _noise(path: str, like: Tensor, generator: torch.Generator) -> Tensor:
+    return 0.02 * torch.randn(like.shape, generator=generator)
+
+
+BENCHMARKS = [Benchmark("dry-run", llama_70b)]

@@ -16,7 +16,7 @@ import purescale as ps
 from benchmarks import ours, peers, workloads
 from benchmarks.harness import Benchmark, Options, Row, Step, Table, compare
 from benchmarks.harness.plots import bars
-from benchmarks.workloads import Batch, Workload, mean_loss
+from benchmarks.workloads import Workload, mean_loss, tokens_of
 from purescale.comm import Backend
 from purescale.pipelining import Pipeline
 from purescale.pipelining.timing import now
@@ -43,10 +43,6 @@ def initial(path: str, like: Tensor, _: object = None) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(path.encode()))
     bound = like.shape[1] ** -0.5
     return torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
-
-
-def tokens_of(batch: Batch) -> Tensor:
-    return batch["input"]
 
 
 def placed(workload: Workload, stages: Sequence[ps.Stage], schedule: ps.Schedule, backend: Backend) -> Any:

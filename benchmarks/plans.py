@@ -18,7 +18,7 @@ import torch
 import purescale as ps
 from benchmarks import workloads
 from benchmarks.harness import Benchmark, Options, Row, Step, Table, take_turns
-from benchmarks.workloads import Workload, mean_loss
+from benchmarks.workloads import Workload, mean_loss, tokens_of
 from purescale.cli import plan as command
 from purescale.hardware import EFFICIENCIES, Efficiency, find_gpu
 
@@ -177,7 +177,7 @@ def step_of(plan: Any, workload: Workload, backend: ps.Backend) -> Step:
         "init": None,
         "loss_fn": mean_loss,
     }
-    names |= {"example": workload.batch(1, 0), "inputs": _tokens}
+    names |= {"example": workload.batch(1, 0), "inputs": tokens_of}
     exec(plan.code, names)
     params, grad_fn, mesh, opt = names["params"], names["grad_fn"], names["mesh"], ps.optim.adamw(1e-3)
     state, ranks = opt.init(params), mesh.rows
@@ -195,13 +195,9 @@ def step_of(plan: Any, workload: Workload, backend: ps.Backend) -> Step:
     return step
 
 
-def _tokens(batch: Any) -> Any:
-    return batch["input"]
-
-
 def _race(backend: ps.Backend, workload: Workload, steps: int) -> list[Row]:
     job = workload.build(), workload.batch(1, 0), ps.Cluster.measure(backend)
-    plans = ps.plan(*job, rows=workload.rows * backend.size, loss_fn=mean_loss, inputs=_tokens)
+    plans = ps.plan(*job, rows=workload.rows * backend.size, loss_fn=mean_loss, inputs=tokens_of)
     firsts = {
         each.remat: each for each in reversed(plans)
     }  # Recomputing only adds work, so one of each will do.

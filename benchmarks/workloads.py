@@ -55,6 +55,10 @@ class Workload:
         return {key: x.chunk(ranks)[rank] for key, x in self.batch(self.rows * ranks, step).items()}
 
 
+def tokens_of(batch: Batch) -> Tensor:
+    return batch["input"]
+
+
 def mean_loss(output: Any, batch: Batch) -> Tensor:
     """Cross-entropy of logits, or of a Hugging Face output that holds them."""
     logits = output if isinstance(output, Tensor) else output.logits

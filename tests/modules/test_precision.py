@@ -341,5 +341,4 @@ def test_the_reference_models_curve_is_as_near_to_float32s_as_autocasts(steps, s
         [curves(steps, seed, width=width, layers=2) for seed in range(seeds)], 1
     )
     gaps = [float((curve - exact).abs().mean()) for curve in (ours, autocast)]
-    print(f"mean distance from float32's loss: {gaps[0]:.6f}, and {gaps[1]:.6f} under autocast")
     assert 0 < gaps[0] < 1.5 * gaps[1]

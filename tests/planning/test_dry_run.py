@@ -3,8 +3,6 @@
 import cProfile
 import gc
 import pstats
-import subprocess
-import sys
 from itertools import accumulate
 
 import pytest
@@ -13,6 +11,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import purescale as ps
+from benchmarks.dry_run import llama_70b
+from benchmarks.harness import Options
 from tests.helpers import simulate
 from tests.planning.jobs import EXPERTS, LAYOUTS, initial, train
 
@@ -83,9 +83,8 @@ def test_other_jobs_transfers(job):
 
 @pytest.mark.exhaustive
 def test_llama_70b_on_a_thousand_ranks():
-    command = [sys.executable, "-m", "tests.planning.llama"]
-    *_, gigabytes = subprocess.run(command, capture_output=True, check=True).stdout.split()
-    assert float(gigabytes) < 2
+    (row,) = llama_70b(Options()).rows
+    assert 0 < max(row["peak MiB"]) < 1500
 
 
 def allocated_peaks(backend, layouts):
@@ -112,7 +111,8 @@ def test_the_peak_is_that_of_a_real_run(ranks, layouts):
     measured = ps.launch(allocated_peaks, layouts, ranks=ranks, **engine)
     for rank in {0, ranks - 1}:
         peaks = [ps.dry_run(train, x, 128, 128, ranks=ranks, rank=rank).peak_bytes for x in layouts]
-        assert peaks == pytest.approx(measured[rank], rel=0.05)
+        for layout, peak, real in zip(layouts, peaks, measured[rank], strict=True):
+            assert peak == pytest.approx(real, rel=0.03 if layout in EXPERTS.values() else 0.01), layout
 
 
 def mlp_steps(backend, width, zero=3, steps=1, around_last=None):
