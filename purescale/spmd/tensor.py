@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from purescale.layout.split import Shape
-from purescale.spmd.private import is_write_to_view
+from purescale.spmd.private import is_redispatched, is_write_to_view
 from purescale.spmd.resharding import SplitMesh, reshard
 from purescale.spmd.shardings import COPY, Sharding, cached, is_split, of_gradient
 from purescale.trees.private import (
@@ -102,7 +102,9 @@ class SplitTensor(SplitValue):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in METADATA or is_transformed():  # torch.func's own tensors know only operators.
+        # torch.func's own tensors know only operators. And a dispatch mode, which may run on one rank alone,
+        # must not change what is sent.
+        if func in METADATA or is_transformed() or is_redispatched(func):
             with as_plain_tensors():
                 return func(*args, **kwargs or {})
         if (kwargs := keywords_of(func, kwargs)) and type(func) in _NATIVE:

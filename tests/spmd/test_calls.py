@@ -1,19 +1,22 @@
 """Single calls and short programs on a split value, beside plain torch."""
 
+from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import purescale as ps
 from purescale.spmd.resharding import SplitMesh
 from tests.helpers import simulate
 from tests.spmd.calls import outcome, split
-from tests.spmd.law import check, check_module
-from tests.spmd.programs import DoubleInPlace
+from tests.spmd.law import check, check_module, plain, require_equal
+from tests.spmd.programs import DoubleInPlace, Reverse
 
 X = torch.randn(3, 4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_()
 
@@ -236,3 +239,21 @@ def test_a_module_reads_and_copies_its_weights(axes):
 
     plan = {"weight": ps.Split(0)} if "tensor" in axes else None
     check_module(Layer(6, 6).double(), lambda f, x: f(x).sin().mean(), X.detach(), axes, tensor_plan=plan)
+
+
+@pytest.mark.parametrize("axis", ["tensor", "context"])
+def test_a_flop_counter_on_one_rank_adds_no_transfer(axis):
+    def loss_fn(params, x):
+        y = Exp.apply(F.linear(x, params["w"]) / 4)
+        return (Exp.apply(Reverse.apply(y)) + Exp.apply(y)).mean()
+
+    def run(backend, counts):
+        mesh = backend.mesh(**{axis: 2})
+        params = ps.shard(weights, mesh, tensor_plan={"w": ps.Split(0)} if axis == "tensor" else None)
+        with FlopCounterMode(display=False) if counts and not backend.rank else nullcontext():
+            loss, grads = ps.value_and_grad(loss_fn, mesh)(params, X.detach())
+        return loss, dict(ps.unshard(grads, mesh)), backend.record
+
+    weights = {"w": X.detach()[0] / 4}
+    counted, alone = (simulate(partial(run, counts=counts), 2) for counts in (True, False))
+    assert require_equal(counted, plain(loss_fn, weights, X.detach())) == alone[0][-1]

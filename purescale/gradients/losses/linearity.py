@@ -21,7 +21,7 @@ from purescale.gradients.losses.origins import Origin, origin_of
 from purescale.gradients.private import has_hooks
 from purescale.spmd.tensor import local_of
 from purescale.trees.outline import tensors_in
-from purescale.trees.private import OperatorMode, as_plain_tensors, function_of, never_compile
+from purescale.trees.private import OperatorMode, function_of, never_compile
 
 _NONLINEAR = {
     *("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin", "relu", "renorm"),
@@ -130,8 +130,7 @@ class LinearityWatch(OperatorMode):
         self._has_read |= name in _READS and LINEAR in held
         if name in _ADDITIONS and LINEAR in held:
             held = list(map(self._held_by_addend, tensors))
-        with as_plain_tensors():  # Or a split value might gather on just the ranks that watch.
-            result, what = operator(*args, **(kwargs or {})), _result_of(name, held, args)
+        result, what = operator(*args, **(kwargs or {})), _result_of(name, held, args)
         if isinstance(result, Tensor) and what is not None:
             self._has_quantised |= result.itemsize == 1 and result.dtype != torch.bool
             what = MIXED if what is BY_ROW and not result.dim() and name in _REDUCING else what
