@@ -17,6 +17,7 @@ from torch import nn
 import purescale as ps
 from purescale.layout.unreached import marked, spans_of
 from purescale.optim import adamw, chain, partition, private, rates, sgd
+from purescale.trees.lags import Lags
 from tests.jobs.rules import ADAMW, CLIPS, RULES, optimizer_of, rate, torch_optimizers, twins
 from tests.optim.reference import close, heavy_ball, simulate
 
@@ -649,3 +650,8 @@ def test_heads_of_a_module_on_real_processes():
         head_loss(dict(model.named_parameters()), (x, task)).backward()
         theirs.step()
     close(found, [dict(model.state_dict())] * 2)
+
+
+def test_a_parameter_that_is_ahead_of_the_count_stays_so_when_another_is_skipped():
+    lags = Lags(("ahead", "skipped")).holding({"ahead": -2}).plus(frozenset({"skipped"}))
+    assert dict(lags) == {"ahead": -2, "skipped": 1}
