@@ -4,7 +4,6 @@ import json
 import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -110,7 +109,7 @@ class BufferUpdates:
         tried.add(scope.nodes)
         for times in (1, 2):
             rerun, given = Rerun(scope, Origin.CONSTANTS), x if scope.stage else scope.batch[scope.index]
-            with suppress(Exception), rerun.running():  # A loss need not run on other rows.
+            with rerun.running():
                 more = rerun.with_more_rows([given], scope.row_count, times)
                 results.append(self._paired(fn(cloned(self._start), *more))[1])
         if len(results) == 2:

@@ -84,6 +84,26 @@ def test_a_compiled_count_that_is_drawn_is_right_or_refused():
         ps.value_and_grad(partial(loss_fn, torch.Generator()), microbatches=2)({"w": t(1)}, x)
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError])
+@pytest.mark.parametrize("hidden_fault", ["a factor", "a list of rows", "a buffer"])
+def test_a_check_that_runs_out_of_memory_is_not_passed(hidden_fault, error):
+    def fitting(x):
+        if len(x) > 2:
+            raise error
+        return x
+
+    def counting(p, buffers, x):
+        return (p["w"] * fitting(x)).mean(), {"seen": buffers["seen"] + len(x)}
+
+    loss_fn, batch, more = {
+        "a factor": (lambda p, x: (p["w"] * fitting(x)).mean() * len(x), t(1, 2, 3, 4), {}),
+        "a list of rows": (lambda p, x: (p["w"] * torch.cat(fitting(x))).mean(), [t(1, 2), t(3, 4)], {}),
+        "a buffer": (counting, t(1, 2, 3, 4), {"buffers": {"seen": t(0)}}),
+    }[hidden_fault]
+    with pytest.raises(error, match="Use more microbatches"):
+        ps.value_and_grad(loss_fn, microbatches=2)({"w": t(1)}, batch, **more)
+
+
 def test_a_mean_through_item_has_its_count_and_logging_costs_nothing_in_a_steady_step():
     assert not refusals(lambda p, out, b: ce(out, b) + ce(out.sin(), b).item(), RANKS, calls=2)
     assert len(refusals(lambda p, out, b: ce(out, b) + out.mean().item(), RANKS)) == 2

@@ -1,7 +1,6 @@
 """Finding the terms and counts of a pass's plain scalars, if need be by calling the loss again."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -158,7 +157,7 @@ class _Scalar:
         rerun = Rerun(scope, Origin.ROWS if self._is_opaque else Origin.CONSTANTS, variation)
         notes = [_note_of(scope, x) for x in _scalars_in(others)]
         batch = [scope.batch[scope.index] for _ in self._batch]  # The first call may have edited its own.
-        with suppress(Exception), rerun.running():  # A loss need not run on other rows, nor without a graph.
+        with rerun.running():
             if self.depth is None:
                 inputs = rerun.with_more_rows([*others, *batch], shown.rows, times)
             else:

@@ -1,7 +1,6 @@
 """Telling a list of rows from a `DataLoader`'s `[x, y]`: a loss uses more rows if it is given more."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -66,7 +65,7 @@ def _uses_more(
     scope: MicrobatchPass, fn: Callable[..., Any], others: Sequence[Any], batch: Batch, depth: int
 ) -> bool:
     rerun = _OnLongerLists(scope, Origin.CONSTANTS)
-    with suppress(Exception), rerun.running():  # Fields may be unpacked, as in `x, y = batch`.
+    with rerun.running():  # It raises if fields are unpacked, as in `x, y = batch`.
         inputs, lists = rerun.with_longer_lists(others, batch, depth, times=3)
         # Neither items[1] nor items[-1] is in the middle third.
         added = batch_tensors([items[len(items) // 3 : -len(items) // 3] for items in lists])

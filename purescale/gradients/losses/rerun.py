@@ -14,6 +14,11 @@ from purescale.gradients.losses.tracing import Tracer
 from purescale.trees.generators import seeded
 from purescale.trees.private import forcing_eager
 
+_OUT_OF_MEMORY = (
+    "That was in a further call of the loss, which checks it on more rows. Use more microbatches, or "
+    "return a ps.Mean: then only buffers and lists in the batch are checked so."
+)
+
 
 class Rerun(MicrobatchPass):
     """One more call in a pass. It draws what the first did, and other ranks seem to hold the same rows.
@@ -31,10 +36,16 @@ class Rerun(MicrobatchPass):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """`call` the loss in here, and ask about its results."""
+        """`call` the loss in here, and ask about its results. If it raises, the block just ends."""
         first, varied = self._first, seeded(self._variation, self.rows.device)
-        with torch.no_grad(), forcing_eager(), first.draws.again(), varied, self.forward(first.weights):
-            yield
+        try:
+            with torch.no_grad(), forcing_eager(), first.draws.again(), varied, self.forward(first.weights):
+                yield
+        except (torch.OutOfMemoryError, MemoryError) as error:  # A verdict must not depend on free memory.
+            error.add_note(_OUT_OF_MEMORY)
+            raise
+        except Exception:  # A loss need not run on other rows or lists, nor without a graph.
+            pass
 
     def with_more_rows(self, inputs: Sequence[Any], rows: int, times: int) -> list[Any]:
         """Copies, which the call may write to, with each row so many times."""
