@@ -84,7 +84,8 @@ def balanced_cuts(
     if backend is not None:
         samples.clear()
         for seed in example.seeds * _TIMED_RUNS:
-            with seeded(seed, example.device), OperationHook(count_writes) if has_hooks else nullcontext():
+            hook = OperationHook(lambda _, call, __: call()) if has_hooks else nullcontext()
+            with seeded(seed, example.device), hook:
                 run(partial(now, example.device))
         ranks = all_gather_json(backend.group, [samples[number] for number in order])
         costs = [np.median(np.concatenate(seconds)) for seconds in zip(*ranks, strict=True)]
