@@ -7,11 +7,13 @@ from benchmarks.harness.definition import Row, Table
 DEVIATIONS = 3
 MEMORY_ALLOWANCE = 1.1
 COUNTS = ("Python calls", "graphs", "copies", "bytes copied", "transfers", "bytes sent")
+GATED = ("speed ratio", "peak MiB", *COUNTS)
 
 
 def watched(table: Table) -> dict[str, Row]:
-    """purescale's own rows. A peer that changes is no regression."""
-    return {row["contender"]: row for row in table.rows if row.get("contender", "").startswith("purescale")}
+    """purescale's own rows, if they hold what the gate compares. A peer that changes is no regression."""
+    ours = (row for row in table.rows if row.get("contender", "").startswith("purescale"))
+    return {row["contender"]: row for row in ours if row.keys() & GATED}
 
 
 def regressions(measured: Table, recorded: Table) -> Iterator[str]:
@@ -19,9 +21,7 @@ def regressions(measured: Table, recorded: Table) -> Iterator[str]:
     rows = watched(measured)
     for name, before in watched(recorded).items():
         now = rows.get(name, {})
-        if missing := [
-            key for key in ("speed ratio", "peak MiB", *COUNTS) if key in before and key not in now
-        ]:
+        if missing := [key for key in GATED if key in before and key not in now]:
             yield f"{name} has a recorded {missing[0]}, but none was measured."
             continue
         if "speed ratio" in before:

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.harness import Table
-from benchmarks.harness.gate import regressions
+from benchmarks.harness.gate import regressions, watched
 
 
 def table(mean=1.0, std=0.01, peak=(100, 90), name="purescale, level 2"):
@@ -33,6 +33,11 @@ def test_fails(measured, cause):
 
 def test_a_slower_peer_is_no_regression():
     assert list(regressions(table(mean=0.5, name="DDP"), table(name="DDP"))) == []
+
+
+def test_a_table_with_nothing_to_compare_is_not_gated():
+    assert not watched(Table("", [{"contender": "purescale", "save, s": 1.0}]))
+    assert list(watched(table())) == ["purescale, level 2"]
 
 
 def test_no_count_may_grow():
