@@ -163,12 +163,14 @@ def _extra_memory(backend: Backend, kind: type, folder: Path, width: int) -> flo
 
 def run(options: Options) -> Table:
     """Save 1 GB of sharded state, and restore it on another number of ranks."""
-    ranks, width, rounds = options.ranks or 2, options.width or 2048, options.steps or 2
+    ranks, width, rounds = options.ranks or 2, options.width or 2048, options.steps or 5
     # The working folder, since the system's temporary one may lie in memory.
     with tempfile.TemporaryDirectory(prefix=".checkpoint-benchmark-", dir=".") as folder:
         root = Path(folder).absolute()
-        figures = ps.launch(_saves, root, width, rounds, ranks=ranks)[0]
-        figures |= ps.launch(_restores, root, width, rounds, ranks=ranks + 1)[0]
+        figures = ps.launch(_saves, root, width, 1 + rounds, ranks=ranks)[0]
+        figures |= ps.launch(_restores, root, width, 1 + rounds, ranks=ranks + 1)[0]
+        # The first round pays for memory that the process has never touched, several times over.
+        figures = {key: values[1:] for key, values in figures.items()}
         rows: dict[str, dict[str, Any]] = {name: {"contender": name} for name in (PEER, OURS, UNDONATED)}
         for (name, column), values in figures.items():
             rows[name][column] = spread(values)
@@ -178,7 +180,8 @@ def run(options: Options) -> Table:
     size = len(SLOTS) * 20 * width * (width + 1) * 4 / 1e9
     caption = (
         f"{size:.2f} GB of weights and Adam's moments, saved by {ranks} ranks and synced to disk, "
-        f"then restored by {ranks + 1}; {rounds} rounds. Only purescale computes checksums."
+        f"then restored by {ranks + 1}; {rounds} rounds after a warm-up. "
+        "Only purescale computes checksums."
     )
     samples = {f"{name}: {column}": values for (name, column), values in figures.items()}
     return Table(caption, list(rows.values()), samples)
