@@ -47,6 +47,11 @@ class Cell:
         self.given = self.live = self.value = value
         self.cls, self.requires_grad, self.required_grad = cls, requires_grad, requires_grad
 
+    def arrive(self) -> None:
+        """Before each read of the value, since the last one may have been on another stream."""
+        for wait in self.arrivals:
+            wait()
+
     def note_toggle(self) -> None:
         self.is_used_as_given |= self.is_used and not self.is_toggled
         self.is_used_on |= self.is_used and self.requires_grad

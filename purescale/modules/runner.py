@@ -42,9 +42,8 @@ class ModuleCall(NamedTuple):
 
     def clone(self, cloner: Cloner, buffers: Tensors) -> Clone:
         """One that is complete, and has its own copy of the buffers."""
-        self.arrivals.wait(self.weights.values())
         others = {**self.stand_ins, **self.copies(buffers)}
-        return cloner.clone(self.weights, others, self.device, self.precision)
+        return cloner.clone(self.weights, others, self.device, self.precision, (), self.arrivals)
 
 
 class Runner(Opaque):
@@ -108,11 +107,10 @@ class Runner(Opaque):
         constants = self._constants.lend(None)
         others = {**call.stand_ins, **buffers, **constants}
         # The first call waits for all weights, and learns which tables Python reads.
-        arrivals = NO_ARRIVALS if is_new else call.arrivals
         if is_new:
             call.arrivals.wait(call.weights.values())
         lazy = () if is_transformed() else self._lazy
-        clone = cloner.clone(call.weights, others, call.device, call.precision, lazy, arrivals)
+        clone = cloner.clone(call.weights, others, call.device, call.precision, lazy, call.arrivals)
         if settings := cloner.original.changed_settings(cloner.snapshot):
             history.left.update(settings)
             history.settings.update(settings.keys())
@@ -146,6 +144,8 @@ class Runner(Opaque):
             if not isinstance(weight, Weight) or not ((cell := weight._cell).is_touched or name in left_off):
                 continue
             if cell.is_written:
+                if type(live := cell.live) is Tensor and live.is_cuda and not is_transformed():
+                    live.data.record_stream(torch.cuda.current_stream())  # A side stream may have made it.
                 require_unchanged(cell.given, cell.live, WROTE_WEIGHT.format(name), may_wait=is_new)
             cell.note_toggle()
             is_left_off = cell.required_grad and not cell.requires_grad

@@ -17,7 +17,7 @@ from purescale.modules.naming import by_path, named_modules
 from purescale.modules.parameters import ParameterSpec, hooked, hooks_of
 from purescale.modules.state import CONTAINERS, is_flat
 from purescale.modules.tables import STOCK_LAYERS, LazyTable
-from purescale.modules.weights import value_of
+from purescale.modules.weights import Weight, value_of
 from purescale.trees.outline import join
 from purescale.trees.params import Arrivals
 from purescale.trees.private import BUFFERS, CHILDREN, PARAMETERS
@@ -134,6 +134,9 @@ class Snapshot(Opaque):
             eager = self._hooked(self._hooks, tensors, eager)
         with torch.enable_grad():
             tensors.update(zip(eager, map(self.weight, eager, eager.values()), strict=True))
+        for name in eager if arrivals else ():
+            if isinstance(weight := tensors[name], Weight) and (wait := arrivals.get(id(given[name]))):
+                weight._cell.arrivals = (wait,)
         modules, attributes, objects = self._modules_on(tensors, tables)
         for name in attributes.keys() & given.keys():
             vars(tensors[name]).update(attributes[name])

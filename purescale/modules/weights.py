@@ -48,7 +48,7 @@ class Weight(Tensor):
         return func(*_traced(args), **{name: _traced(x) for name, x in (kwargs or {}).items()})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        cell = self._cell
+        (cell := self._cell).arrive()
         twin = whole(cell.value.detach()).clone().requires_grad_(cell.requires_grad)
         if cell.cls is not None:
             twin = nn.Parameter.__new__(cell.cls, twin, cell.requires_grad)
@@ -92,10 +92,10 @@ def as_parameter(value: Tensor, cls: type[nn.Parameter], requires_grad: bool) ->
     return _wrap(Cell(value, cls, requires_grad)) if value.layout == torch.strided else value
 
 
-def read_only(path: str, value: Tensor) -> Tensor:
+def read_only(path: str, value: Tensor, arrival: Callable[[], object] | None) -> Tensor:
     """For plain tensor code."""
     weight = _wrap(Cell(value, None, False))
-    weight._cell.memory = Memory(value, path)
+    weight._cell.memory, weight._cell.arrivals = Memory(value, path), (arrival,) if arrival else ()
     return weight
 
 
@@ -162,8 +162,8 @@ def _values(items: Any, cells: list[Cell]) -> list[Any]:
         if isinstance(item, Weight):
             cells.append(cell := item._cell)
             values[place], cell.is_used = cell.value, True
-            for wait in cell.arrivals:
-                wait()
+            if cell.arrivals:
+                cell.arrive()
         elif type(item) in (list, tuple):
             values[place] = type(item)(_values(item, cells))
     return values
@@ -216,6 +216,7 @@ def _guarded(result: Any, source: Weight) -> Any:
 def _view(value: Tensor, source: Weight) -> Weight:
     view = _wrap(Cell(value, None, False))
     view._cell.memory = memory = _memory_of(source)
+    view._cell.arrivals = source._cell.arrivals
     memory.holders.append(weakref.ref(view))
     return view
 
@@ -223,6 +224,7 @@ def _view(value: Tensor, source: Weight) -> Weight:
 def _own_written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for target in written_by(func, args, kwargs):
         if isinstance(target, Weight) and not (memory := _memory_of(target)).is_own:
+            target._cell.arrive()
             _make_own(memory)
 
 
@@ -248,7 +250,9 @@ def _assign(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if values is not weight:
         cell = weight._cell
         cell.is_written = True
-        cell.memory = _memory_of(values) if isinstance(values, Weight) else None
+        cell.memory, cell.arrivals = None, ()
+        if isinstance(values, Weight):
+            cell.memory, cell.arrivals = _memory_of(values), values._cell.arrivals
         _rebind(weight, with_values(cell.live, value_of(values)))
         _memory_of(weight).holders.append(weakref.ref(weight))
     return weight
@@ -306,6 +310,7 @@ def _as_strided(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 def _numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Nothing would see a write to the array, so it is of a copy."""
+    args[0]._cell.arrive()
     if (memory := _memory_of(args[0])).read_only is not None:
         return func(value_of(args[0]).clone(), *args[1:], **kwargs)
     if not memory.is_own:

@@ -125,9 +125,7 @@ class Streamer:
                 gathered.buffer.record_stream(reader)
         elif unit != self._latest:
             self._enter(unit, self._space.routes[index].paths[0])
-        buffer, handle = self._gathered[unit][index]
-        handle.wait()
-        return buffer
+        return self._gathered[unit][index].buffer
 
     def _enter(self, unit: int, path: str) -> None:
         if (sequencer := self._sequencer) is None:
@@ -138,14 +136,16 @@ class Streamer:
         if is_new := unit not in self._gathered:
             self._take(unit, sequencer)
         self._latest = unit
-        sequencer.advance()
-        may_guess = not self._ahead and self._space.prefetch
-        if may_guess and (guess := self._guesses.get(unit, unit)) not in self._gathered:
-            sequencer.require(Transfer(guess, is_gather=True))
-        for index, (buffer, handle) in self._gathered[unit].items() if is_new else ():
-            handle.wait()
-            if (lazy := self._lazy.get(index)) is not None:
-                lazy.hold(buffer)
+        try:
+            sequencer.advance()
+            may_guess = not self._ahead and self._space.prefetch
+            if may_guess and (guess := self._guesses.get(unit, unit)) not in self._gathered:
+                sequencer.require(Transfer(guess, is_gather=True))
+        finally:  # A model may catch a prefetch's lack of memory, and read this unit again.
+            for index, (buffer, handle) in self._gathered[unit].items() if is_new else ():
+                handle.wait()
+                if (lazy := self._lazy.get(index)) is not None:
+                    lazy.hold(buffer)
 
     def _take(self, unit: int, sequencer: Sequencer) -> None:
         """Free the units that this one replaces, and take it from those prefetched, or gather it now."""
@@ -166,8 +166,7 @@ class Streamer:
 
     def _free(self, unit: int) -> None:
         self._latest = None
-        _wait(buckets := self._gathered.pop(unit))
-        for lazy in filter(None, map(self._lazy.get, buckets)):
+        for lazy in filter(None, map(self._lazy.get, self._gathered.pop(unit))):
             lazy.release()
 
     def _drop_ahead(self, kept: int) -> None:

@@ -173,12 +173,12 @@ class LazyWeight(UnitWeight):
 never_compile(LazyWeight.__torch_dispatch__)
 
 
-def guarded(path: str, weight: Tensor) -> Tensor:
+def guarded(path: str, weight: Tensor, arrival: Callable[[], object] | None = None) -> Tensor:
     """A gathered weight that refuses writes, as a lazy one does."""
     if isinstance(weight, SplitValue):
         return weight
     if not isinstance(weight, LazyWeight):
-        return read_only(path, weight)
+        return read_only(path, weight, arrival)
     weight.expose()
     return weight
 

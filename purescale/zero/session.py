@@ -134,8 +134,6 @@ class Session:
             keep: Leave the last unit and the root gathered, for a backward pass that follows at once.
         """
         space, streamer, reducer, self._is_backward = self._space, self._streamer, self.reducer, backward
-        if backward:
-            self.wait()
         reducer.open_stages.difference_update(closes)
         reduces = space.moves_gradients and (bool(closes) or (backward and space.reduces_each))
         if not self._streams and not reduces:
@@ -223,7 +221,7 @@ def _guard(paths: dict[int, str], arrivals: Arrivals, made: dict[int, Tensor], w
         if key in arrivals:
             arrivals.wait([weight])
         with outside_inference_mode(), torch.enable_grad():
-            made[key] = guarded(paths[key], weight)
+            made[key] = guarded(paths[key], weight, arrivals.get(key))
     return made[key]
 
 

@@ -60,6 +60,11 @@ class Work:
         _unwaited.discard(self)
 
 
+def count_unwaited():
+    """The calls that still keep their tensors."""
+    return len(_unwaited)
+
+
 def _connect(group):
     """It needs all the group's ranks, also for a send."""
     mine = torch.tensor([int(torch.cuda.get_device_properties().uuid.removeprefix("GPU-"))], device="cpu")

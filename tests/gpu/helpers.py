@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import purescale as ps
+from tests.emulated_gpu.nccl import count_unwaited
 
 
 def way(name, ranks):
@@ -20,8 +21,15 @@ def way(name, ranks):
 each_way = pytest.mark.parametrize("how", ["nccl", "shared", "simulated"])
 
 
-def launch(fn, *args, how="processes", ranks=2):
-    return ps.launch(fn, *args, **way(how, ranks))
+def launch(fn, *args, how="processes", ranks=2, may_leave_calls=False):
+    """A new connection leaves its first call to NCCL in flight, and a step that raises leaves others."""
+
+    def run(backend, *args):
+        before, result = count_unwaited(), fn(backend, *args)
+        assert may_leave_calls or count_unwaited() == before, "a call to NCCL was never waited for"
+        return result
+
+    return ps.launch(run, *args, **way(how, ranks))
 
 
 @contextmanager

@@ -12,7 +12,16 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-WAITS = {"wait", "wait_stream", "wait_event", "record_stream", "synchronize", "synchronise", "_wait"}
+WAITS = {
+    "wait",
+    "arrive",
+    "wait_stream",
+    "wait_event",
+    "record_stream",
+    "synchronize",
+    "synchronise",
+    "_wait",
+}
 # Files whose waits are all between hosts, which the CPU tests hold.
 HOSTS_ONLY = [
     "shared_memory/",
@@ -26,14 +35,23 @@ HOSTS_ONLY = [
 BETWEEN_HOSTS = [
     "(vote",
     "vote.start(",
-    "_unread",
     *(f'label="{label}' for label in ("object", "group counts", "key")),
 ]
+HOST_FUNCTIONS = {"transports/nccl.py": "_made", "pipelining/p2p.py": "listen"}
 KEEP_ALIVES = [
     ("trees/devices.py", "torch.empty_like(x, pin_memory=True).copy_(x)", "x"),
     ("zero/all_gather.py", "Handle(start().wait, buffer.device)", "start()"),
 ]
-QUICKEST_FIRST = [f"tests/gpu/test_{name}.py" for name in ("steady", "offload", "streams", "syncs", "law")]
+QUICKEST_FIRST = [
+    f"tests/gpu/test_{name}.py" for name in ("steady", "offload", "streams", "second_model", "syncs", "law")
+]
+
+
+def nodes_outside(tree, function):
+    for node in ast.iter_child_nodes(tree):
+        if not (isinstance(node, ast.FunctionDef) and node.name == function):
+            yield node
+            yield from nodes_outside(node, function)
 
 
 def removals():
@@ -42,7 +60,7 @@ def removals():
         name, source = path.relative_to(ROOT), path.read_text()
         if any(part in str(name) for part in HOSTS_ONLY):
             continue
-        for node in ast.walk(ast.parse(source)):
+        for node in nodes_outside(ast.parse(source), HOST_FUNCTIONS.get("/".join(name.parts[-2:]))):
             function = (
                 node.value.func if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else None
             )

@@ -60,7 +60,7 @@ def collective_read_too_soon(mended):
             handle.wait()
         x.sin()
 
-    launch(run)
+    launch(run, may_leave_calls=True)
 
 
 @pytest.mark.parametrize(

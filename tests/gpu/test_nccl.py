@@ -74,7 +74,7 @@ def test_calls_that_differ_are_named_by_the_next_vote_or_at_the_end():
     with pytest.raises(
         ps.CollectiveError, match=r"Mismatch: .*\(3, 2\).* among ranks \[0, 1, 2, 3\] on the GPU"
     ):
-        launch(run, how="nccl", ranks=4)
+        launch(run, how="nccl", ranks=4, may_leave_calls=True)
 
 
 def test_a_rank_that_waits_for_its_gpu_prints_who_is_missing(tmp_path):
@@ -87,7 +87,7 @@ def test_a_rank_that_waits_for_its_gpu_prints_who_is_missing(tmp_path):
                 eventually(lambda: "The stack" in (tmp_path / "said").read_text())
             return backend.all_reduce(x).item()
 
-    assert launch(run, how="nccl") == [4, 4]
+    assert launch(run, how="nccl", may_leave_calls=True) == [4, 4]
     said = (tmp_path / "said").read_text()
     assert said.startswith("Rank 0 has waited 1 s for its GPU.\nMissing: rank 1.\n")
     assert re.search(r"rank 0: at .*, waiting (in all_reduce|for the GPU)", said)

@@ -1,14 +1,17 @@
 """What offload keeps on the GPU and in pinned memory, and when it waits."""
 
 import gc
+import itertools
 from unittest.mock import patch
 
 import optree
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import purescale as ps
+from purescale.zero.pool import Pool
 from tests.gpu.helpers import launch
 
 pytestmark = pytest.mark.gpu
@@ -108,3 +111,30 @@ def test_what_travels_is_pinned_with_little_waste(tmp_path):
 
     (sizes,) = launch(run, ranks=1)
     assert max(sizes) < 1.35  # A block for each leaf would take 1.94.
+
+
+class Retrying(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            try:
+                x = layer(x)
+            except torch.OutOfMemoryError:
+                x = layer(x)
+        return x
+
+
+def test_a_model_may_catch_a_prefetchs_lack_of_memory():
+    model, x = Retrying(*(nn.Linear(4, 4) for _ in range(3))), torch.ones(2, 4)
+    apply, params = ps.functional(model)
+    params = ps.shard(params, None, offload=True, units=nn.Linear)
+    numbers, scratch = itertools.count(), Pool.scratch
+
+    def failing_once(*args):
+        if next(numbers) == 1:
+            raise torch.OutOfMemoryError
+        return scratch(*args)
+
+    with patch.object(Pool, "scratch", failing_once):
+        loss = ps.evaluate(lambda params, x: apply(params, x).mean())(params, x)
+    assert next(numbers) > 3
+    assert_close(loss.cpu(), model(x).mean())

@@ -61,7 +61,7 @@ def test_one_gpu_makes_each_collective_on_nccl_itself():
             assert x.any() and all(torch.equal(out, x) for out in (gathered, scattered))
         return "passed"
 
-    assert launch(run, how="nccl", ranks=1) == ["passed"]
+    assert launch(run, how="nccl", ranks=1, may_leave_calls=True) == ["passed"]
 
 
 def test_a_shared_gpus_large_tensors_go_over_gloo():

@@ -33,3 +33,7 @@ def test_on_two_gpus():
     for results in zip(*generated, strict=True):
         check_generated(results)
     check_maths(found)
+
+
+def test_weights_come_from_their_stage_and_then_from_other_replicas():
+    check_generated(launch(generating, {"pipe": 2, "data": 2}, {"zero": 3}, None, False, how="nccl", ranks=4))

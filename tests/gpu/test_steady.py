@@ -10,6 +10,7 @@ from torch import nn
 import purescale as ps
 from tests.gpu.helpers import launch
 from tests.gradients.test_steady import check_pipeline, check_steps
+from tests.pipelining import helpers as pipes
 from tests.planning.jobs import LAYOUTS, train
 
 pytestmark = pytest.mark.gpu
@@ -21,9 +22,36 @@ def test_ranks_part_in_a_steady_loop():
     check_steps(steps, {"data": 2}, {"zero": 3}, 2, launch=lambda fn, ranks: launch(fn, how="nccl"))
 
 
+def test_a_rank_passes_by_a_unit_that_was_prefetched():
+    steps = [[("0123", 4)] * 2] * 2 + [[("0123", 4), ("03", 4)]]
+    check_steps(
+        steps, {"data": 2}, {"zero": 3, "prefetch": 2}, launch=lambda fn, ranks: launch(fn, how="nccl")
+    )
+
+
+def test_a_rank_whose_aux_or_buffers_change_in_a_steady_loop_still_answers_the_others():
+    def loss_fn(params, buffers, x):
+        return ((params * x).mean(), {"seen": ps.Sum(x.sum())}), {"calls": buffers["calls"] + 1}
+
+    def run(backend):
+        params, buffers, seen = ps.shard(torch.ones(1), backend), {"calls": torch.zeros(())}, []
+        grad_fn = ps.value_and_grad(loss_fn, backend, has_aux=True)
+        for rows in 2, 2, 2, 2 * backend.rank:
+            (_, aux), _, buffers = grad_fn(params, torch.ones(rows), buffers=buffers)
+            seen.append(aux["seen"].item())
+        return seen, buffers["calls"].item()
+
+    assert launch(run, how="nccl") == [([4, 4, 4, 2], 4)] * 2
+
+
 def test_a_pipeline_parts_in_a_steady_loop():
     steps = [[("01", 4)]] * 3 + [[("01!", 4)]] + [[("01", 4)]] * 3
     check_pipeline(steps, 0, launch=lambda fn, ranks: launch(fn, how="nccl"))
+
+
+def test_a_pipelines_replica_runs_out_of_rows_in_a_steady_loop():
+    steps = [[("01", 4)] * 2] * 3 + [[("01", 4), ("01", 0)]]
+    check_pipeline(steps, 1, launch=lambda fn, ranks: launch(fn, how="nccl", ranks=ranks))
 
 
 class LookingUp(nn.Linear):
@@ -31,18 +59,43 @@ class LookingUp(nn.Linear):
         return x @ self.weight.T + self.bias
 
 
-def test_weights_on_their_way_are_waited_for_by_a_stock_layer_by_other_code_and_by_the_loss():
+def test_weights_on_their_way_are_waited_for_by_all_that_may_read_them():
     stock, looking, x = nn.Linear(3, 3), LookingUp(3, 3), torch.ones(2, 3)
 
-    def losses(backend, module, reads):
+    def losses(backend, module, use):
         apply, params = ps.functional(module)
         params = ps.shard(params, backend, zero=1)
-        grad_fn = ps.value_and_grad(lambda p, x: (x @ p["weight"] if reads else apply(p, x)).mean(), backend)
+        grad_fn = ps.value_and_grad(lambda p, x: use(apply, p, x).mean(), backend)
         return [grad_fn(params, x)[0] for _ in range(3)]
 
-    cases = [(stock, False), (looking, False), (stock, True)]
+    cases = [(module, lambda apply, p, x: apply(p, x)) for module in (stock, looking)]
+    cases += [(stock, lambda apply, p, x: apply.bind(p)(x)), (stock, lambda _, p, x: x @ p["weight"])]
     found = launch(lambda backend: [losses(backend, *case) for case in cases], how="nccl")[0]
-    torch.testing.assert_close(found, [[y.mean()] * 3 for y in (stock(x), looking(x), x @ stock.weight)])
+    expected = stock(x), looking(x), stock(x), x @ stock.weight
+    torch.testing.assert_close(found, [[y.mean()] * 3 for y in expected])
+
+
+def test_weights_that_nothing_reads_are_waited_for_too():
+    def run(backend):
+        weights = {"a": ps.Params({"w": torch.ones(4)}), "b": ps.Params({"w": torch.ones(4)})}
+        params = ps.shard(weights, backend, zero=1, bucket_bytes=16)
+        return ps.evaluate(lambda p, x: (p["a"]["w"] * x).mean(), backend)(params, torch.ones(1, 4)).item()
+
+    assert launch(run, how="nccl") == [1, 1]
+
+
+def test_a_pipeline_waits_for_weights_that_come_from_other_replicas():
+    stages, params = pipes.layers(2, tied=True)
+    schedule = ps.schedule_microbatches("1f1b", devices=2, microbatches=2)
+    batches = [pipes.rows(2, seed) for seed in range(2)]
+
+    def run(backend):
+        mesh = backend.mesh(pipe=2, data=2)
+        batch = batches[mesh["data"].rank]
+        return pipes.in_pipeline(mesh, stages, pipes.masked_error, schedule, params, batch, zero=1)
+
+    expected = pipes.in_one_process(stages, pipes.masked_error, params, pipes.joined(batches))
+    pipes.assert_exact(launch(run, how="nccl", ranks=4)[0], expected)
 
 
 def test_steady_steps_that_only_the_gpus_know_to_skip():

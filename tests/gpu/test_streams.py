@@ -1,5 +1,6 @@
 """Programs that use streams and pinned memory rightly. The emulated GPU fails a test that leaves a race."""
 
+import copy
 import gc
 
 import pytest
@@ -81,6 +82,66 @@ def test_a_model_may_use_a_side_stream(how):
         return results
 
     assert_close(launch(run, how=how)[0], [plain_gradients(model, X)] * len(layouts), rtol=1e-4, atol=1e-6)
+
+
+def beside(look_up, use, x, side):
+    """Code on the call's stream finds a weight, and a stream that forked before then uses it."""
+    weight = look_up()
+    with torch.cuda.stream(side):
+        y = x @ use(weight)
+    if side is not None:
+        torch.cuda.current_stream().wait_stream(side)
+        y.record_stream(torch.cuda.current_stream())
+    return y
+
+
+class Handing(nn.Module):
+    def __init__(self, look_up, use):
+        super().__init__()
+        self.a, self.b, self.look_up, self.use = nn.Linear(4, 4), nn.Linear(4, 4), look_up, use
+
+    def forward(self, x, side):
+        return beside(lambda: self.look_up(self), self.use, x, side) + self.a.bias
+
+
+def swapped(module):
+    weight = module.a.weight.detach()
+    weight.data = module.b.weight.data
+    return weight
+
+
+def test_a_weight_may_be_found_on_one_stream_and_used_on_another():
+    def own(module):
+        return module.a.weight
+
+    def same(weight):
+        return weight
+
+    modules = [
+        *(Handing(find, same) for find in (own, lambda m: own(m).T, lambda m: own(m).detach(), swapped)),
+        Handing(own, copy.deepcopy),
+        Handing(own, lambda weight: weight.detach().clamp_(-9, 9)),
+        Handing(own, lambda weight: torch.tensor(weight.numpy(force=True), device=weight.device)),
+    ]
+    modules = [module.double() for module in modules]
+    cases = [(module, lambda apply, *args: apply(*args)) for module in modules]
+    cases += [
+        (modules[0], lambda apply, p, *args: apply.bind(p)(*args)),
+        (modules[0], lambda _, p, *args: beside(lambda: p["a.weight"], same, *args) + p["a.bias"]),
+    ]
+
+    def losses(backend, module, model):
+        def loss_fn(params, x):
+            (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+            x.record_stream(side)
+            return model(apply, params, x, side).mean()
+
+        apply, params = ps.functional(module)
+        params, evaluate = ps.shard(params, backend, zero=1, bucket_bytes=160), ps.evaluate(loss_fn, backend)
+        return [evaluate(params, X) for _ in range(2)]
+
+    found = launch(lambda backend: [losses(backend, *case) for case in cases], how="nccl")[0]
+    assert_close(found, [[copy.deepcopy(module)(X, None).mean()] * 2 for module, _ in cases])
 
 
 class Joined(Fork):

@@ -74,7 +74,7 @@ def test_a_steady_step_does_not_wait(ranks):
         # So the check can fail. Both ranks raise at one place.
         return bool(waits(backend, Job(top_k=1), Plan({"expert": ranks}, (3, 2))))
 
-    assert launch(run, how="nccl", ranks=ranks) == [True] * ranks
+    assert launch(run, how="nccl", ranks=ranks, may_leave_calls=True) == [True] * ranks
 
 
 HALVINGS = [0.5, 0.25, 0.125]
