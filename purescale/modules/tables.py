@@ -65,6 +65,8 @@ class LazyTable(dict[str, Any]):
             wait()
 
     def fill(self) -> None:
+        if self.is_traced and torch.compiler.is_dynamo_compiling():
+            return  # The compiler filled it when it first looked, and now traces a lookup.
         was_read, make, self.make = self.is_seen, self.make, None
         self.arrive()
         self.is_traced |= is_compiler_running()

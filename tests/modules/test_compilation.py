@@ -158,6 +158,22 @@ def test_a_module_that_the_user_compiled(how, zero):
     assert backend.graphs == 1 and backend.runs >= 4
 
 
+@pytest.mark.parametrize(
+    "helper", [lambda block, x: block.down(x @ block.up.weight.T), lambda block, x: block.down(block.up(x))]
+)
+def test_a_helper_that_the_user_compiled_reads_a_modules_weights_in_one_graph(helper):
+    class Helped(Block):
+        def forward(self, x):
+            return x + self.helper(x)
+
+    Helped.helper, model, x, backend = helper, stack(Helped), rows(4), Counting()
+    loss, grads = in_plain_torch(model, x)
+    Helped.helper = torch.compile(helper, backend=backend, fullgraph=True)
+    grads = {name: torch.zeros(8).double() if grad is None else grad for name, grad in grads.items()}
+    assert_close(on_ranks(*ps.functional(model), [x, x], zero=1), [(loss, grads)] * 2)
+    assert backend.runs >= 6
+
+
 @pytest.mark.parametrize("kind", ["1f1b", "zb_h2"])
 def test_pipelines(kind):
     model, x, backend = stack(count=4), rows(4), Counting()
