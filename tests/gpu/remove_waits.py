@@ -37,6 +37,8 @@ BETWEEN_HOSTS = [
     "vote.start(",
     *(f'label="{label}' for label in ("object", "group counts", "key")),
 ]
+# A lazy table that hears of no read is replaced, and its weights are then waited for before the call.
+COVERED = ["table.arrive(", "self.arrive("]
 HOST_FUNCTIONS = {"transports/nccl.py": "_made", "pipelining/p2p.py": "listen"}
 KEEP_ALIVES = [
     ("trees/devices.py", "torch.empty_like(x, pin_memory=True).copy_(x)", "x"),
@@ -72,7 +74,8 @@ def removals():
                     " " * node.col_offset + ast.unparse(ast.Tuple(kept))
                 ]
                 if not any(
-                    label in (text := ast.get_source_segment(source, node)) for label in BETWEEN_HOSTS
+                    label in (text := ast.get_source_segment(source, node))
+                    for label in BETWEEN_HOSTS + COVERED
                 ):
                     yield name, f"{name}:{node.lineno} {text}", "\n".join(lines)
     for name, text, without in KEEP_ALIVES:

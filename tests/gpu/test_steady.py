@@ -59,8 +59,15 @@ class LookingUp(nn.Linear):
         return x @ self.weight.T + self.bias
 
 
+class Peeking(nn.Linear):
+    """As native code may, it reads its table without calling the table's methods."""
+
+    def forward(self, x):
+        return nn.functional.linear(x, *dict.values(self._parameters))
+
+
 def test_weights_on_their_way_are_waited_for_by_all_that_may_read_them():
-    stock, looking, x = nn.Linear(3, 3), LookingUp(3, 3), torch.ones(2, 3)
+    stock, looking, peeking, x = nn.Linear(3, 3), LookingUp(3, 3), Peeking(3, 3), torch.ones(2, 3)
 
     def losses(backend, module, use):
         apply, params = ps.functional(module)
@@ -68,11 +75,43 @@ def test_weights_on_their_way_are_waited_for_by_all_that_may_read_them():
         grad_fn = ps.value_and_grad(lambda p, x: use(apply, p, x).mean(), backend)
         return [grad_fn(params, x)[0] for _ in range(3)]
 
-    cases = [(module, lambda apply, p, x: apply(p, x)) for module in (stock, looking)]
+    cases = [(module, lambda apply, p, x: apply(p, x)) for module in (stock, looking, peeking)]
     cases += [(stock, lambda apply, p, x: apply.bind(p)(x)), (stock, lambda _, p, x: x @ p["weight"])]
     found = launch(lambda backend: [losses(backend, *case) for case in cases], how="nccl")[0]
-    expected = stock(x), looking(x), stock(x), x @ stock.weight
+    expected = stock(x), looking(x), peeking(x), stock(x), x @ stock.weight
     torch.testing.assert_close(found, [[y.mean()] * 3 for y in expected])
+
+
+def test_weights_are_there_before_compiled_code_that_waits_for_nothing():
+    layer, x = nn.Linear(3, 3, bias=False), torch.ones(2, 3)
+
+    def run(backend):
+        graphs = []
+
+        def compiled(fn):
+            return torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+
+        times, looking = compiled(lambda x, w: x @ w.T), compiled(lambda layer, x: x @ layer.weight.T)
+
+        class Compiling(nn.Linear):
+            def forward(self, x):
+                return looking(self, x)
+
+        def losses(model):
+            module = Compiling(3, 3, bias=False)
+            module.load_state_dict(layer.state_dict())
+            apply, params = ps.functional(module)
+            params = ps.shard(params, backend, zero=1)
+            evaluate = ps.evaluate(lambda p, x: model(apply, p, x).mean(), backend)
+            return [evaluate(params, x) for _ in range(3)]
+
+        # The second module's first call finds code that was compiled for the first.
+        models = [lambda apply, p, x: apply(p, x)] * 2 + [lambda _, p, x: times(x, p["weight"])]
+        return list(map(losses, models)), len(graphs)
+
+    found, graphs = launch(run, how="nccl")[0]
+    torch.testing.assert_close(found, [[layer(x).mean()] * 3] * 3)
+    assert graphs >= 2
 
 
 def test_weights_that_nothing_reads_are_waited_for_too():
