@@ -218,10 +218,10 @@ def is_params(node: object) -> bool:
 
 def _guard(paths: dict[int, str], arrivals: Arrivals, made: dict[int, Tensor], weight: Tensor) -> Tensor:
     if (key := id(weight)) not in made:
-        if key in arrivals:
-            arrivals.wait([weight])
+        if wait := arrivals.get(key):
+            wait()
         with outside_inference_mode(), torch.enable_grad():
-            made[key] = guarded(paths[key], weight, arrivals.get(key))
+            made[key] = guarded(paths[key], weight, wait)
     return made[key]
 
 

@@ -84,7 +84,7 @@ def test_a_model_may_use_a_side_stream(how):
     assert_close(launch(run, how=how)[0], [plain_gradients(model, X)] * len(layouts), rtol=1e-4, atol=1e-6)
 
 
-def beside(look_up, use, x, side):
+def handed_over(look_up, use, x, side):
     """Code on the call's stream finds a weight, and a stream that forked before then uses it."""
     weight = look_up()
     with torch.cuda.stream(side):
@@ -101,7 +101,7 @@ class Handing(nn.Module):
         self.a, self.b, self.look_up, self.use = nn.Linear(4, 4), nn.Linear(4, 4), look_up, use
 
     def forward(self, x, side):
-        return beside(lambda: self.look_up(self), self.use, x, side) + self.a.bias
+        return handed_over(lambda: self.look_up(self), self.use, x, side) + self.a.bias
 
 
 def swapped(module):
@@ -127,7 +127,7 @@ def test_a_weight_may_be_found_on_one_stream_and_used_on_another():
     cases = [(module, lambda apply, *args: apply(*args)) for module in modules]
     cases += [
         (modules[0], lambda apply, p, *args: apply.bind(p)(*args)),
-        (modules[0], lambda _, p, *args: beside(lambda: p["a.weight"], same, *args) + p["a.bias"]),
+        (modules[0], lambda _, p, *args: handed_over(lambda: p["a.weight"], same, *args) + p["a.bias"]),
     ]
 
     def losses(backend, module, model):
